@@ -1,0 +1,45 @@
+"""The base of every expected failure, and the failures that a store can cause.
+
+A message is one line: the cause, then the remedy. Each class owns an exit code, and
+docs/exit-codes.md lists them all.
+"""
+
+
+class RidealongError(Exception):
+    exit_code = 1
+
+
+class BadSettings(RidealongError):
+    exit_code = 2
+
+
+class StoreUnavailable(RidealongError):
+    """Worth trying again. After a write, it is unknown whether the write landed."""
+
+    exit_code = 10
+
+
+class AccessDenied(RidealongError):
+    exit_code = 11
+
+
+class MissingBucket(RidealongError):
+    exit_code = 12
+
+
+class UnfitStore(RidealongError):
+    """It answers, but not as a store that can fence a writer."""
+
+    exit_code = 13
+
+
+class DiskFull(RidealongError):
+    exit_code = 18
+
+
+class NotFound(Exception):
+    """The bucket exists and positively has no such key."""
+
+
+class Conflict(Exception):
+    """The condition of a swap was false, so this request wrote nothing."""

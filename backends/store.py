@@ -1,0 +1,68 @@
+"""What ridealong needs from an object store."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import IO, Protocol
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Download:
+    """`size` bytes, in pieces of bounded size. Exhaust `chunks` or close it."""
+
+    size: int
+    chunks: Generator[bytes, None, None]
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks)
+
+
+@dataclass(frozen=True)
+class Versioned:
+    data: bytes
+    version: str
+    # Time since the last write by the store's own clock, never overstated. None if unknown.
+    age_s: float | None
+
+
+class Store(Protocol):
+    """Keys are relative to the store's prefix. All methods may be called from several threads.
+
+    A call makes one attempt, with a timeout. It fails with StoreUnavailable, AccessDenied,
+    MissingBucket, UnfitStore or DiskFull, and never with an SDK's own exception.
+    """
+
+    @property
+    def url(self) -> str:
+        """The store as users write it, for messages."""
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
+        """Stream an object or a range of it, or raise NotFound.
+
+        A range is cut at the object's end, and is empty if it starts there or beyond. A
+        transfer that breaks off raises StoreUnavailable from `chunks`; it never just ends.
+        """
+
+    def put(self, key: str, body: IO[bytes]) -> None:
+        """Store all of a seekable file, from its start: durably, and whole or not at all."""
+
+    def get_versioned(self, key: str) -> Versioned:
+        """Read a small object with the version that `swap` needs, or raise NotFound."""
+
+    def swap(self, key: str, data: bytes, version: str | None) -> str:
+        """Atomically replace `version` (None: no object) and return the new one.
+
+        Raises Conflict if the object has another version or is gone. Equal bytes may get an
+        equal version, so callers put a nonce in `data`.
+        """
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        """Every key that starts with `prefix`, which may end mid-name. In no set order."""
+
+    def delete(self, key: str) -> None:
+        """Remove an object. A missing one is no error."""

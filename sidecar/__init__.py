@@ -1,0 +1,1 @@
+"""Beside the app: notice changes, save them within the window, and report."""

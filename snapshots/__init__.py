@@ -1,0 +1,1 @@
+"""What is in the bucket, and how a volume gets there and back."""

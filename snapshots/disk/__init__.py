@@ -1,0 +1,1 @@
+"""The node's side: volumes, what they hold, and the state folder."""
