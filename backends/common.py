@@ -1,0 +1,132 @@
+"""What the adapters share, so that streams and failures look the same on every store."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import IO
+from urllib.parse import urlsplit
+
+from backends.errors import AccessDenied, MissingBucket, StoreUnavailable, UnfitStore
+from backends.store import Download
+
+CHUNK_BYTES = 256 * 1024
+MAX_CONNECTIONS = 32
+OUTAGE_REMEDY = "check that the store is up and can be reached from here"
+
+
+def unavailable(store: str, cause: object) -> StoreUnavailable:
+    return StoreUnavailable(f"store {store} is unavailable: {one_line(cause)}; {OUTAGE_REMEDY}")
+
+
+def denied(store: str, cause: object, remedy: str) -> AccessDenied:
+    return AccessDenied(f"access to store {store} is denied: {one_line(cause)}; {remedy}")
+
+
+def missing_bucket(store: str) -> MissingBucket:
+    return MissingBucket(
+        f"the bucket of store {store} does not exist; "
+        "create it, or correct RIDEALONG_STORE or the endpoint"
+    )
+
+
+def unfit(store: str, cause: object) -> UnfitStore:
+    return UnfitStore(
+        f"store {store} cannot be used: {one_line(cause)}; "
+        "check that the endpoint is the store's API and that it supports conditional writes"
+    )
+
+
+def one_line(cause: object) -> str:
+    return " ".join(str(cause).split())[:300].rstrip(".")
+
+
+def at_endpoint(store: str, endpoint: str) -> str:
+    """Name the server too, as a wrong one is a common cause, but not a password in its URL."""
+    return f"{store} at {urlsplit(endpoint).netloc.rpartition('@')[2]}"
+
+
+def network_cause(error: BaseException) -> str:
+    """SDKs wrap the few useful words, such as "Connection refused", in layers of their own."""
+    for _ in range(10):
+        if isinstance(error, TimeoutError):
+            return "timed out"
+        inner = error.__cause__ or error.__context__
+        if inner is None:
+            break
+        error = inner
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) or type(error).__name__
+
+
+def pieces(body: IO[bytes]) -> Iterator[bytes]:
+    body.seek(0)
+    while piece := body.read(CHUNK_BYTES):
+        yield piece
+
+
+def size_and_md5(body: IO[bytes]) -> tuple[int, str]:
+    """With these a store refuses an upload that was cut or altered on the way."""
+    size, digest = 0, hashlib.md5(usedforsecurity=False)
+    for piece in pieces(body):
+        size += len(piece)
+        digest.update(piece)
+    return size, base64.b64encode(digest.digest()).decode()
+
+
+def download(
+    store: str, size: int, read: Callable[[], bytes], close: Callable[[], object]
+) -> Download:
+    """Exactly `size` bytes from `read`, which returns b"" at its end."""
+
+    def stream() -> Generator[bytes, None, None]:
+        try:
+            yield b""
+            left = size
+            while left:
+                piece = read()[:left]
+                if not piece:
+                    raise unavailable(store, f"a download ended {left} bytes short")
+                left -= len(piece)
+                yield piece
+        finally:
+            close()
+
+    chunks = stream()
+    next(chunks)  # Closing a generator that never started would skip its `finally`.
+    return Download(size, chunks)
+
+
+def empty_download() -> Download:
+    return download("", 0, lambda: b"", lambda: None)
+
+
+def range_header(offset: int, length: int | None) -> str | None:
+    if length is None:
+        return f"bytes={offset}-" if offset else None
+    # HTTP has no empty range, and the request must still show whether the key exists.
+    return f"bytes={offset}-{offset + max(length, 1) - 1}"
+
+
+def reply_size(store: str, headers: Mapping[str, str], offset: int, length: int | None) -> int:
+    """How many bytes of a reply to deliver, once it is known to start where it was asked to."""
+    if not headers.get("content-length", "").isdecimal():
+        raise unfit(store, "it sent an object without its length")
+    if offset and not headers.get("content-range", "").startswith(f"bytes {offset}-"):
+        raise unfit(store, "it ignored the range of a download")
+    size = int(headers["content-length"])
+    return size if length is None else min(size, length)
+
+
+def age_s(date_header: str | None, written: datetime | None, rounding_s: float) -> float | None:
+    """Both times are the store's own, so this node's clock plays no part."""
+    if date_header is None or written is None:
+        return None
+    try:
+        now = parsedate_to_datetime(date_header)
+    except ValueError:
+        return None
+    elapsed = now.replace(tzinfo=now.tzinfo or UTC) - written.replace(tzinfo=written.tzinfo or UTC)
+    return max(0.0, elapsed.total_seconds() - rounding_s)

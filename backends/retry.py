@@ -1,0 +1,112 @@
+"""The one place where store calls are repeated."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
+
+from backends import common
+from backends.clock import Clock
+from backends.errors import StoreUnavailable
+from backends.store import Download, Entry, Store, Versioned
+
+T = TypeVar("T")
+
+_FIRST_DELAY_S = 0.05
+_MAX_DELAY_S = 1.0
+_ENDING = re.compile(rf"(; gave up after [\d.]+ s)?; {re.escape(common.OUTAGE_REMEDY)}$")
+
+
+def retry(call: Callable[[], T], patience_s: float, clock: Clock) -> T:
+    """Repeat `call` while the store is unavailable.
+
+    The last attempt starts when `patience_s` has passed, so this takes at most that plus one
+    attempt. With no patience there is one attempt.
+    """
+    started = clock.monotonic()
+    delay_s = _FIRST_DELAY_S
+    while True:
+        try:
+            return call()
+        except StoreUnavailable as error:
+            elapsed_s = clock.monotonic() - started
+            if elapsed_s >= patience_s:
+                cause = _ENDING.sub("", str(error))
+                raise StoreUnavailable(
+                    f"{cause}; gave up after {elapsed_s:.1f} s; {common.OUTAGE_REMEDY}"
+                ) from error
+        # At least a millisecond, as a remainder too small to move the clock would never pass.
+        clock.sleep(max(0.001, min(delay_s, patience_s - elapsed_s)))
+        delay_s = min(delay_s * 2, _MAX_DELAY_S)
+
+
+class PatientStore:
+    """A Store that rides out an outage of up to `patience_s`, which may be changed at any time."""
+
+    def __init__(self, store: Store, patience_s: float, clock: Clock) -> None:
+        self.patience_s = patience_s
+        self._store = store
+        self._clock = clock
+
+    @property
+    def url(self) -> str:
+        return self._store.url
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
+        """A broken stream resumes where it stopped, so this is for keys that are written once."""
+        current = self._retry(lambda: self._store.get(key, offset, length))
+        size, done, broken = current.size, 0, False
+
+        def next_piece() -> bytes:
+            nonlocal current, done, broken
+            if broken:
+                current.chunks.close()
+                rest = None if length is None else length - done
+                current = self._store.get(key, offset + done, rest)
+                if current.size != size - done:
+                    raise common.unavailable(self.url, f"{key} changed while it was read")
+            broken = True
+            piece = next((piece for piece in current.chunks if piece), b"")
+            if not piece:
+                raise common.unavailable(self.url, f"the download of {key} ended early")
+            broken = False
+            done += len(piece)
+            return piece
+
+        # Each piece is retried by itself, so progress renews the patience.
+        return common.download(
+            self.url, size, lambda: self._retry(next_piece), lambda: current.chunks.close()
+        )
+
+    def put(self, key: str, body: IO[bytes]) -> None:
+        self._retry(lambda: self._store.put(key, body))
+
+    def get_versioned(self, key: str) -> Versioned:
+        return self._retry(lambda: self._store.get_versioned(key))
+
+    def swap(self, key: str, data: bytes, version: str | None) -> str:
+        """Never repeated: after a lost reply, a second try would conflict with the first."""
+        return self._store.swap(key, data, version)
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        seen: set[str] = set()
+        entries: Iterator[Entry] | None = None
+
+        def next_entry() -> Entry | None:
+            nonlocal entries
+            try:
+                if entries is None:
+                    entries = self._store.list(prefix)
+                return next((entry for entry in entries if entry.key not in seen), None)
+            except StoreUnavailable:
+                entries = None  # A listing has no set order, so it can only start again.
+                raise
+
+        while (entry := self._retry(next_entry)) is not None:
+            seen.add(entry.key)
+            yield entry
+
+    def delete(self, key: str) -> None:
+        self._retry(lambda: self._store.delete(key))
+
+    def _retry(self, call: Callable[[], T]) -> T:
+        return retry(call, self.patience_s, self._clock)

@@ -1,0 +1,82 @@
+"""Store URLs as people type them, and the store that each one names."""
+
+import re
+from dataclasses import dataclass
+
+from backends.errors import BadSettings
+from backends.store import Store
+
+_FORMS = "s3://bucket/prefix, gs://bucket/prefix or file:///folder"
+# Looser than either provider's rule: old buckets and compatible stores allow more.
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
+
+
+@dataclass(frozen=True)
+class StoreUrl:
+    scheme: str
+    bucket: str  # For file://, the absolute folder.
+    prefix: str  # No slash at either end; may be empty.
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.bucket}" + (f"/{self.prefix}" if self.prefix else "")
+
+
+def parse_store_url(text: str) -> StoreUrl:
+    """The text is taken literally: there are no percent escapes."""
+    text = text.strip()
+
+    def refusal(cause: str, remedy: str = f"write {_FORMS}") -> BadSettings:
+        may_hold_secret = "@" in text or "?" in text or text.count(":") > 1
+        shown = "" if may_hold_secret or not text else f" {text!r}"
+        return BadSettings(f"RIDEALONG_STORE{shown} {cause}; {remedy}")
+
+    scheme, separator, rest = text.partition("://")
+    scheme = scheme.lower()
+    parts = [part for part in rest.split("/") if part]
+    if not text:
+        raise refusal("is empty")
+    if not text.isprintable():
+        raise refusal("holds a character that cannot be printed")
+    if scheme.startswith("s3:") or scheme in ("http", "https"):
+        raise refusal(
+            "is a server's address or a restic repository, not a store URL",
+            "write s3://bucket/prefix, and put the server in AWS_ENDPOINT_URL",
+        )
+    if not separator:
+        raise refusal("has no scheme")
+    if scheme not in ("s3", "gs", "file"):
+        raise refusal("has an unknown scheme")
+    if "." in parts or ".." in parts:
+        raise refusal("holds '.' or '..'", "write the path in full")
+    if scheme == "file":
+        if not rest.startswith("/"):
+            raise refusal("is not an absolute folder", "write file:///folder, with three slashes")
+        return StoreUrl(scheme, "/" + "/".join(parts), "")
+    if not parts or rest.startswith("/"):
+        raise refusal("names no bucket")
+    if "@" in parts[0] or (":" in parts[0] and "@" in rest):
+        raise refusal("holds credentials", "remove them, and set the provider's usual variables")
+    if ":" in parts[0]:
+        variable = "AWS_ENDPOINT_URL" if scheme == "s3" else "STORAGE_EMULATOR_HOST"
+        raise refusal("has a server where the bucket belongs", f"put the server in {variable}")
+    if "?" in rest or "#" in rest:
+        raise refusal("has options after '?' or '#'", "set them by the provider's usual variables")
+    if not _BUCKET.fullmatch(parts[0]):
+        raise refusal("has an impossible bucket name", "use letters, digits, '.', '_' and '-'")
+    return StoreUrl(scheme, parts[0], "/".join(parts[1:]))
+
+
+def open_store(url: StoreUrl, timeout_s: float) -> Store:
+    """Makes no network call. `timeout_s` bounds an attempt's connect and each of its reads."""
+    # Each SDK costs about 40 MiB and 0.3 s, so only the chosen one is imported.
+    if url.scheme == "s3":
+        from backends.s3 import S3Store
+
+        return S3Store(url, timeout_s)
+    if url.scheme == "gs":
+        from backends.gcs import GcsStore
+
+        return GcsStore(url, timeout_s)
+    from backends.file import FileStore
+
+    return FileStore(url, timeout_s)

@@ -1,0 +1,1 @@
+"""Fakes, servers and proxies that the tests share."""
