@@ -75,7 +75,8 @@ class GcsStore:
         self._next_swap_at: dict[str, float] = {}
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
-        reply = self._media(key, common.range_header(offset, length), {}, expected=(404, 416))
+        span = common.range_header(offset, length)
+        reply = self._media(key, span, {}, expected=(404, 416) if span else (404,))
         if reply.status_code == 404:
             raise self._absence(key)
         if reply.status_code == 416:
@@ -278,9 +279,15 @@ class GcsStore:
         ) as error:
             raise common.unavailable(self._where, common.network_cause(error)) from error
         except google.auth.exceptions.GoogleAuthError as error:
-            # A token service that is down has not refused us.
-            if error.retryable or isinstance(
-                error.__cause__, google.auth.exceptions.TransportError
-            ):
+            if _is_token_outage(error):
                 raise common.unavailable(self._where, common.network_cause(error)) from error
             raise common.denied(self._where, error, _DENIED_REMEDY) from error
+
+
+def _is_token_outage(error: google.auth.exceptions.GoogleAuthError) -> bool:
+    """A token service that is down has not refused us. Only some credentials flag that."""
+    return (
+        bool(error.retryable)
+        or isinstance(error.__cause__, google.auth.exceptions.TransportError)
+        or any(code in str(error) for code in ("temporarily_unavailable", "server_error"))
+    )

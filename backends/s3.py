@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 import boto3
 import botocore.session
@@ -14,7 +15,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from backends import common
-from backends.errors import BadSettings, Conflict, NotFound
+from backends.errors import BadSettings, Conflict, NotFound, UnfitStore
 from backends.store import Download, Entry, Versioned
 from backends.url import StoreUrl
 
@@ -61,6 +62,7 @@ class S3Store:
         self._timeout_s = timeout_s
         self._lock = threading.Lock()
         self._client: Any = None
+        self._endpoint_path = ""
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         span = common.range_header(offset, length)
@@ -123,13 +125,26 @@ class S3Store:
                     Bucket=self._bucket, Key=self._prefix + key, **options
                 )
         except _Refused as refusal:
-            if refusal.args == ("NoSuchKey",):
-                raise NotFound(key) from None
-            raise
+            if refusal.args != ("NoSuchKey",):
+                raise
+            if self._endpoint_path:
+                self._require_listing(key)
+            raise NotFound(key) from None
         if not reply.get("ETag"):
             reply["Body"].close()
             raise common.unfit(self._where, "it sent an object without an ETag")
         return reply
+
+    def _require_listing(self, key: str) -> None:
+        """Some stores live under a path, but more often it is a bucket's name, pasted with the
+        server's. Every key is then looked for in the wrong place, and only listings fail."""
+        try:
+            next(self.list(key), None)
+        except UnfitStore as error:
+            raise UnfitStore(
+                f"store {self._where} cannot be listed through the endpoint's path "
+                f"/{self._endpoint_path}; remove the path from AWS_ENDPOINT_URL"
+            ) from error
 
     def _download(self, reply: Any, offset: int, length: int | None) -> Download:
         body = reply["Body"]
@@ -171,7 +186,9 @@ class S3Store:
         with self._lock:
             if self._client is None:
                 self._client = self._new_client()
-                self._where = common.at_endpoint(self.url, self._client.meta.endpoint_url)
+                endpoint = self._client.meta.endpoint_url
+                self._where = common.at_endpoint(self.url, endpoint)
+                self._endpoint_path = urlsplit(endpoint).path.strip("/")
             return self._client
 
     def _new_client(self) -> Any:
