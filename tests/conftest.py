@@ -1,0 +1,65 @@
+"""An environment that cannot reach a real account, and servers that start when first needed."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import servers
+
+pytest.register_assert_rewrite("tests.contract.calls")
+
+_AMBIENT = (
+    "API_ENDPOINT_OVERRIDE",
+    "AWS_",
+    "GCE_",
+    "GOOGLE_",
+    "KUBERNETES_",
+    "MINIO_",
+    "RESTIC_",
+    "RIDEALONG_",
+    "STORAGE_EMULATOR_HOST",
+)
+
+
+def pytest_configure():
+    for name in list(os.environ):
+        if name.startswith(_AMBIENT) or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    # These end each SDK's search before it reaches a home folder or a metadata service.
+    os.environ.update(
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_EC2_METADATA_DISABLED="true",
+        BOTO_CONFIG=os.devnull,
+        GOOGLE_APPLICATION_CREDENTIALS="/nonexistent/credentials.json",
+    )
+    # So that pytest also works when it is run directly, after a first `make test`.
+    tools = Path(__file__).parent.parent / ".tools" / "bin"
+    os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.run_minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    """Its conditional writes are not atomic, so races belong on MinIO."""
+    with servers.run_moto(tmp_path_factory.mktemp("moto")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    with servers.run_gcs(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def bare_gcs(tmp_path_factory):
+    """An emulator that ignores conditional writes."""
+    with servers.run_bare_gcs(tmp_path_factory.mktemp("bare-gcs")) as server:
+        yield server

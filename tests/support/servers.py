@@ -1,0 +1,155 @@
+"""Real store servers on loopback. One that cannot start fails the tests that need it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import boto3
+import requests
+from botocore.config import Config
+
+from tests.support.gcs_proxy import GenerationProxy
+
+ACCESS_KEY = "ridealong-test"
+SECRET_KEY = "ridealong-test-secret"
+_START_TIMEOUT_S = 60
+# PR_SET_PDEATHSIG with SIGKILL, so that a server cannot outlive a test run that is killed.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+class S3Server:
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+        self.env = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
+            "s3",
+            endpoint_url=endpoint,
+            config=Config(
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            ),
+        )
+
+    def new_bucket(self):
+        name = _bucket_name()
+        self.client.create_bucket(Bucket=name)
+        return name
+
+
+class GcsServer:
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+        # Without a token, stock restic looks for real credentials even when it has an emulator.
+        self.env = {"STORAGE_EMULATOR_HOST": endpoint, "GOOGLE_ACCESS_TOKEN": "dummy"}
+
+    def new_bucket(self):
+        name = _bucket_name()
+        url = f"{self.endpoint}/storage/v1/b?project=test"
+        requests.post(url, json={"name": name}, timeout=30).raise_for_status()
+        return name
+
+
+@contextmanager
+def reserved_port():
+    """A port that refuses connections, and that the kernel gives to nobody else meanwhile.
+
+    A server that sets SO_REUSEADDR can still listen on it, so there is no moment when it is free.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def run_minio(folder):
+    program = shutil.which("minio")
+    if program is None:
+        raise RuntimeError("minio is not on PATH; `make test` installs it")
+    env = {
+        "MINIO_ROOT_USER": ACCESS_KEY,
+        "MINIO_ROOT_PASSWORD": SECRET_KEY,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    data = folder / "data"
+    with reserved_port() as port:
+        command = [program, "server", data, "--address", f"127.0.0.1:{port}"]
+        command += ["--certs-dir", folder / "certs", "--quiet"]
+        try:
+            with _serving(command, folder, port, "/minio/health/cluster", env) as endpoint:
+                yield S3Server(endpoint)
+        finally:
+            shutil.rmtree(data, ignore_errors=True)
+
+
+@contextmanager
+def run_moto(folder):
+    with reserved_port() as port:
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        with _serving(command, folder, port, "/moto-api/") as endpoint:
+            yield S3Server(endpoint)
+
+
+@contextmanager
+def run_bare_gcs(folder):
+    with reserved_port() as port:
+        command = [sys.executable, "-P", Path(__file__).with_name("gcs_emulator.py"), str(port)]
+        with _serving(command, folder, port, "/") as endpoint:
+            yield GcsServer(endpoint)
+
+
+@contextmanager
+def run_gcs(folder):
+    with run_bare_gcs(folder) as bare, GenerationProxy(bare.endpoint) as proxy:
+        yield GcsServer(proxy.endpoint)
+
+
+@contextmanager
+def _serving(command, folder, port, health_path, env=None):
+    endpoint = f"http://127.0.0.1:{port}"
+    log_path = folder / "server.log"
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _DIE_WITH_PARENT, *command],
+            cwd=folder,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not _answers(endpoint + health_path):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{command} did not start:\n{log_path.read_text()}")
+            time.sleep(0.05)
+        yield endpoint
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _answers(url):
+    try:
+        return requests.get(url, timeout=5).ok
+    except requests.RequestException:
+        return False
+
+
+def _bucket_name():
+    return f"test-{uuid.uuid4().hex[:16]}"
