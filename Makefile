@@ -1,0 +1,37 @@
+# Needs only Python 3.11+. Everything is installed into .venv and .tools, which git ignores.
+PYTHON ?= python3
+ARGS ?=
+
+RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
+COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
+
+.PHONY: help demo test lint lock
+
+help:
+	@echo "make demo   show a volume surviving a move, a crash and a stale owner"
+	@echo "make test   run the tests; pass more to pytest with ARGS='-k probe'"
+	@echo "make lint   check style, types and the layering of imports"
+	@echo "make lock   pin the dependencies again; move them on with ARGS=--upgrade"
+
+demo:
+	@$(PYTHON) scripts/environment.py run
+	@.venv/bin/python scripts/tools.py restic
+	@$(RUN) ridealong demo $(ARGS)
+
+test:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic minio
+	$(RUN) pytest -n 3 $(ARGS)
+
+lint:
+	@$(PYTHON) scripts/environment.py run test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+lock:
+	@$(PYTHON) scripts/environment.py lock
+	$(COMPILE) pyproject.toml requirements/run.in -o requirements/run.txt
+	$(COMPILE) requirements/test.in -o requirements/test.txt
+	$(COMPILE) requirements/lock.in -o requirements/lock.txt

@@ -1,0 +1,98 @@
+"""Link the named programs into .tools/bin: from PATH if recent enough, else from conda-forge.
+
+A link is made only after its program is wholly installed, so an interrupted run is just repeated.
+"""
+
+import asyncio
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+BIN = TOOLS / "bin"
+
+
+@dataclass(frozen=True)
+class Tool:
+    package: str
+    version_argument: str
+    version_pattern: str
+    oldest: tuple[int, ...]
+    broken: tuple[tuple[int, ...], ...] = ()
+
+
+KNOWN = {
+    "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
+    "minio": Tool(
+        "minio-server 2025.01.20.*",
+        "--version",
+        r"RELEASE\.(\d+)-(\d+)-(\d+)",
+        oldest=(2025, 1, 20),  # The oldest whose conditional writes we have tried.
+        broken=((2025, 9, 6),),  # It refuses every conditional create.
+    ),
+}
+
+
+def main(names):
+    BIN.mkdir(parents=True, exist_ok=True)
+    fcntl.flock(os.open(TOOLS, os.O_RDONLY), fcntl.LOCK_EX)  # Two makes may run at once.
+    for name in names:
+        link, tool = BIN / name, KNOWN[name]
+        if is_fit(link, tool):
+            continue
+        link.unlink(missing_ok=True)
+        found = shutil.which(name)
+        if found and is_fit(found, tool):
+            link.symlink_to(Path(found).absolute())
+        else:
+            link.symlink_to(os.path.relpath(install(name, tool), BIN))
+
+
+def is_fit(program, tool):
+    try:
+        result = subprocess.run(
+            [program, tool.version_argument], capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    match = re.search(tool.version_pattern, result.stdout)
+    version = tuple(map(int, match.groups())) if match else ()
+    return version >= tool.oldest and version not in tool.broken
+
+
+def install(name, tool):
+    print(f"Installing {name} from conda-forge into .tools", file=sys.stderr, flush=True)
+    prefix, cache = TOOLS / name, TOOLS / "cache"
+    for leftover in (prefix, cache):
+        shutil.rmtree(leftover, ignore_errors=True)
+    remedy = f"run make again, or put {name} {'.'.join(map(str, tool.oldest))} or later on PATH"
+    try:
+        asyncio.run(fetch(tool.package, prefix, cache))
+    except Exception as error:  # rattler's errors share no base class.
+        sys.exit(f"Installing {name} failed: {error}; {remedy}")
+    shutil.rmtree(cache, ignore_errors=True)
+    program = prefix / "bin" / name
+    if not is_fit(program, tool):
+        sys.exit(f"The {name} from conda-forge does not run here; {remedy}")
+    return program
+
+
+async def fetch(package, prefix, cache):
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"],
+        [package],
+        gateway=rattler.Gateway(cache_dir=cache / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
