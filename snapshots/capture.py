@@ -1,0 +1,121 @@
+"""Turning the volumes into a restic snapshot, and finding out whether they held still."""
+
+import os
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from datetime import datetime
+
+from backends.clock import Clock
+from snapshots.config import Config
+from snapshots.disk import changes, content
+from snapshots.disk.changes import Baseline, Survey
+from snapshots.disk.scan import Key, Listing
+from snapshots.errors import unreadable
+from snapshots.progress import Progress
+from snapshots.restic.backup import Parent, backup
+from snapshots.restic.process import Session
+
+_TRIES_WHILE_FILES_MOVE = 3
+
+
+@dataclass(frozen=True)
+class Captured:
+    restic_id: str
+    time: datetime  # every write before this is in it
+    baseline: Baseline
+    listing: Listing
+
+
+@dataclass(frozen=True)
+class Camera:
+    config: Config
+    clock: Clock
+    progress: Progress
+    look: Callable[[], Listing]  # scans, and raises if the volumes must not be saved
+    baseline: Baseline | None
+
+    def survey(self, written: Set[Key], *, folder_times: bool = True) -> Survey:
+        listing = self.look()
+        return changes.survey(
+            self.baseline,
+            listing,
+            written,
+            content.mapped_files(listing),
+            lambda key: content.digest(listing.path(key)),
+            folder_times=folder_times,
+        )
+
+    def capture(
+        self,
+        session: Session,
+        survey: Survey,
+        parent_id: str | None,
+        commit_id: str,
+        *,
+        disturbed: Callable[[], bool] = lambda: False,
+        promised: bool = True,
+    ) -> Captured:
+        """`disturbed` says whether events came since the survey.
+
+        `promised` means that someone will be told that every file in the survey is saved.
+        """
+        saved = self.baseline.entries if self.baseline else {}
+        for tries_left in reversed(range(_TRIES_WHILE_FILES_MOVE)):
+            captured = self._attempt(session, survey, parent_id, commit_id, disturbed)
+            slipped = changes.moved(survey.listing.entries, captured.listing.entries)
+            # Losing a file that was saved before would lose more than the window.
+            if not tries_left or not (slipped if promised else slipped & saved.keys()):
+                break
+            survey = self.survey(survey.digests.keys())
+        return captured
+
+    def _attempt(
+        self,
+        session: Session,
+        survey: Survey,
+        parent_id: str | None,
+        commit_id: str,
+        disturbed: Callable[[], bool],
+    ) -> Captured:
+        before, old = survey.listing, self.baseline or Baseline("", {})
+        _require_readable(survey)
+        parent = Parent(parent_id, old.restored, survey.reread) if parent_id else None
+        time = self.clock.now()
+        with self.progress("Saving", sum(v.bytes for v in before.volumes.values())) as advance:
+            result = backup(session, before, self.config.excludes, parent, advance)
+
+        after = self.look()
+        mapped = content.mapped_files(after)
+        # Excluded files may come and go in a folder without the snapshot being torn.
+        folder_times = not self.config.excludes.custom
+        doubted = changes.differences(before.entries, after.entries, folder_times=folder_times)
+        doubted |= mapped - survey.mapped
+        doubted |= {
+            key
+            for key, digest in survey.digests.items()
+            if key not in doubted and content.digest(after.path(key)) != digest
+        }
+        digests = {k: d for k, d in old.digests.items() if k not in survey.changed} | survey.digests
+        baseline = Baseline(
+            commit_id,
+            after.entries,
+            fuzzy=bool(doubted) or result.vanished or disturbed(),
+            doubted=doubted,
+            mapped=mapped,
+            digests={key: digest for key, digest in digests.items() if key not in doubted},
+        )
+        return Captured(result.restic_id, time, baseline, after)
+
+
+def _require_readable(survey: Survey) -> None:
+    """restic would say so too, but only after uploading the rest, at every retry."""
+    for key in survey.changed:
+        if (entry := survey.listing.entries.get(key)) and entry.is_file:
+            path = survey.listing.path(key)
+            if not os.access(path, os.R_OK, effective_ids=True) and os.path.isfile(path):
+                try:
+                    os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                except PermissionError as error:
+                    raise unreadable(path, error.strerror) from None
+                except OSError:
+                    continue

@@ -1,0 +1,27 @@
+"""The settings that protect one set of volumes on one node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from snapshots.disk.excludes import Excludes
+from snapshots.disk.volume import Volume
+
+
+@dataclass(frozen=True)
+class Config:
+    volumes: tuple[Volume, ...]
+    excludes: Excludes
+    state_dir: Path
+    owner: str | None
+    window_s: float
+    lease_ttl_s: float
+    wait_s: float
+    stop_timeout_s: float
+    on_empty: Literal["start", "fail"]
+    on_unknown_data: Literal["fail", "disk", "snapshot"]
+    on_fenced: Literal["stop", "continue"]
+    consistency: Literal["auto", "strict", "off"]
+    drop_volumes: frozenset[str]
+    allow_empty: bool
+    in_pod: bool

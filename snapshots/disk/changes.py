@@ -1,0 +1,124 @@
+"""What differs from the last commit. Pure: listings and digests are passed in.
+
+restic skips a file whose stat matches its parent snapshot. That is wrong for a write through
+mmap, or one in the same clock tick as the last, so we work out which files it must read again.
+"""
+
+import stat
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
+
+import msgspec
+import xxhash
+from msgspec import Struct, field
+
+from snapshots.disk.scan import Entry, Key, Listing
+
+Entries = Mapping[Key, Entry]
+
+
+class Baseline(Struct, frozen=True):
+    """The stat cache: the volumes as they stood just after `commit` was made or restored."""
+
+    commit: str
+    entries: dict[Key, Entry]
+    restored: bool = False  # the snapshot has another disk's inodes and ctimes
+    fuzzy: bool = False
+    doubted: set[Key] = field(default_factory=set)  # may differ from what was saved
+    mapped: set[Key] = field(default_factory=set)
+    digests: dict[Key, bytes] = field(default_factory=dict)  # known to match what was saved
+
+
+@dataclass(frozen=True)
+class Survey:
+    listing: Listing
+    changed: Set[Key]
+    reread: Set[Key]
+    mapped: set[Key]
+    digests: dict[Key, bytes]
+    unsaved: bool
+
+    @property
+    def adds_anything(self) -> bool:
+        """Deletions alone leave nothing to rescue."""
+        return any(key in self.listing.entries and b"/" in key for key in self.changed)
+
+    def fingerprint(self) -> str:
+        entries = sorted(self.listing.entries.items())
+        mapped = sorted((key, self.digests.get(key)) for key in self.mapped)
+        return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([entries, mapped]))
+
+
+def as_unsaved(survey: Survey) -> Survey:
+    return replace(survey, unsaved=True)
+
+
+def differences(old: Entries, new: Entries, *, folder_times: bool) -> set[Key]:
+    """Without `folder_times`, ignore folders that only saw names come and go in them."""
+    changed = set(old.keys() ^ new.keys())
+    for key, now in new.items():
+        was = old.get(key, now)
+        if was != now and (folder_times or not _only_names_moved(was, now)):
+            changed.add(key)
+    return changed
+
+
+def _only_names_moved(was: Entry, now: Entry) -> bool:
+    return (
+        stat.S_ISDIR(now.mode)
+        and (was.mode, was.uid, was.gid, was.inode) == (now.mode, now.uid, now.gid, now.inode)
+        and now.mtime_s * 10**9 + now.mtime_ns == now.ctime_ns
+    )
+
+
+def survey(
+    baseline: Baseline | None,
+    listing: Listing,
+    written: Set[Key],
+    mapped: set[Key],
+    digest: Callable[[Key], bytes],
+    *,
+    folder_times: bool,
+) -> Survey:
+    """`written` are the files that events say were modified, or closed after writing."""
+    old = baseline or Baseline("", {})
+    now = listing.entries
+    changed = differences(old.entries, now, folder_times=folder_times)
+    suspects = {k for k in {*written, *mapped, *old.mapped} if k in now and now[k].is_file}
+    digests = {key: digest(key) for key in suspects if key in mapped or key not in changed}
+    doubted = {key for key in old.doubted if key in now} | {
+        key for key in suspects - changed if digests[key] != old.digests.get(key)
+    }
+    # Every name of a hard-linked file, since a restore may take the content from any of them.
+    if inodes := {now[key].inode for key in doubted}:
+        doubted = {key for key, entry in now.items() if entry.inode in inodes}
+    changed |= doubted
+    reread = {key for key in changed if _restic_would_skip(old, key, now.get(key))}
+    return Survey(listing, changed, reread, mapped, digests, bool(changed) or old.fuzzy)
+
+
+def _restic_would_skip(baseline: Baseline, key: Key, now: Entry | None) -> bool:
+    was = baseline.entries.get(key)
+    if was is None or now is None or not now.is_file:
+        return False
+    return was.looks == now.looks if baseline.restored else was == now
+
+
+def moved(before: Entries, after: Entries) -> set[Key]:
+    """Files that went to another name meanwhile. A walk can miss them in both places."""
+    arrived = {(e.inode, e.looks) for key, e in after.items() if before.get(key) != e}
+    return {
+        key
+        for key, entry in before.items()
+        if entry.is_file
+        and (entry.inode, entry.looks) in arrived
+        and (key not in after or after[key].inode != entry.inode)
+    }
+
+
+def mostly_back(baseline: Baseline, listing: Listing, volume: str) -> bool:
+    """Whether an emptied volume has its own files again, as opposed to an app's fresh start."""
+    prefix = volume.encode() + b"/"
+    files = [(k, e) for k, e in baseline.entries.items() if k.startswith(prefix) and e.is_file]
+    back = sum(k in listing.entries and listing.entries[k].looks == e.looks for k, e in files)
+    return back * 2 > len(files)

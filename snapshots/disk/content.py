@@ -1,0 +1,47 @@
+"""For files whose stat cannot be trusted: writes through mmap may move no timestamp."""
+
+import os
+import re
+import stat
+
+import xxhash
+
+from snapshots.disk.scan import Key, Listing
+from snapshots.errors import unreadable
+
+_SHARED_WRITABLE = re.compile(rb" .w.s [0-9a-f]+ \S+ (\d+) +(/.*)")
+
+
+def mapped_files(listing: Listing) -> set[Key]:
+    """Files that a process which we may inspect has mapped for writing."""
+    mapped = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/maps", "rb") as maps:
+                found = _SHARED_WRITABLE.findall(maps.read())
+        except OSError:
+            continue
+        # Not by path or device: another container may mount the volume elsewhere.
+        mapped |= {(int(inode), os.path.basename(path)) for inode, path in found}
+    inodes = {inode for inode, _ in mapped}
+    return {
+        key
+        for key, entry in listing.entries.items()
+        if entry.inode in inodes and (entry.inode, os.path.basename(key)) in mapped
+    }
+
+
+def digest(path: bytes) -> bytes:
+    """Empty if it is no longer a file."""
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return b""
+        hasher = xxhash.xxh3_128()
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
+        return hasher.digest()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        raise unreadable(path, error.strerror) from None

@@ -1,0 +1,151 @@
+"""The state folder: what this node knows about its copy of the volumes."""
+
+import fcntl
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from backends.clock import Clock
+from snapshots.disk.changes import Baseline
+from snapshots.errors import NewerFormat, StateBusy, UnknownData, shown
+from snapshots.head import Consistency, Time
+from snapshots.layout import new_id
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_LOCK_WAIT_S = 3.0  # a process that was just killed may not have let go yet
+
+
+class Arrival(Struct, frozen=True):
+    """What `restore` did, for the app and its operator."""
+
+    outcome: Literal["restored", "kept", "new"]
+    at: Time
+    commit: str
+    commit_time: Time
+    consistency: Consistency
+    lost_after: Time | None  # writes made since then may be gone; None if nothing is
+
+
+class Record(Struct, frozen=True):
+    format: int
+    id: str
+    owner: str
+    history: str | None = None
+    epoch: int = 0
+    partial: bool = False  # a restore began to change the volumes and did not finish
+    ready: bool = False  # `restore` succeeded in this epoch, so a sidecar may run
+    clean: bool = False
+    boot_id: str = ""
+    volumes: dict[str, str] = field(default_factory=dict)  # name to identity
+    commit: str | None = None  # the newest that this disk made or restored
+    pending: str | None = None  # one whose swap may have landed
+    emptied: tuple[str, ...] = ()
+    fenced: bool = False
+    rescued: str | None = None  # fingerprint of the listing last saved as rescued
+    arrival: Arrival | None = None
+
+
+class StateFolder:
+    """Holding it open holds the lock on the volumes."""
+
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self.path = path
+        self.cache = path / "restic-cache"
+        self.scratch = path / "restic-scratch"
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.lock_fd = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            self._take_lock(clock)
+            self.record = self._load()
+        except BaseException:
+            os.close(self.lock_fd)
+            raise
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.lock_fd)
+
+    def _take_lock(self, clock: Clock) -> None:
+        deadline = clock.monotonic() + _LOCK_WAIT_S
+        while True:
+            try:
+                return fcntl.flock(self.lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if clock.monotonic() > deadline:
+                    raise StateBusy(
+                        f"Another ridealong is working on these volumes ({shown(self.path)} is "
+                        "locked). Stop it first."
+                    ) from None
+                clock.sleep(0.05)
+
+    def _load(self) -> Record:
+        file = self.path / "state.json"
+        try:
+            record = msgspec.json.decode(file.read_bytes(), type=Record)
+        except FileNotFoundError:
+            holder = new_id()
+            return Record(FORMAT, holder, f"{os.uname().nodename}-{holder[:8]}")
+        except ValueError as error:
+            raise UnknownData(
+                f"{shown(file)} is damaged ({error}), so the volumes' origin is unknown. "
+                "Remove it and run `ridealong restore`."
+            ) from None
+        if record.format > FORMAT:
+            raise NewerFormat(f"{shown(file)} was written by a later version. Upgrade ridealong.")
+        return record
+
+    def update(self, **changes: Any) -> None:
+        record = replace(self.record, **changes)
+        self._write("state.json", msgspec.json.format(msgspec.json.encode(record)))
+        self.record = record
+
+    def note(self, **changes: Any) -> None:
+        """An update that saving must not wait for: a full disk is when data most needs to leave.
+
+        If it is lost, the next restore takes the disk for stale and rescues it.
+        """
+        try:
+            self.update(**changes)
+        except OSError as error:
+            self.record = replace(self.record, **changes)
+            log.warning("Cannot write the state folder %s: %s", shown(self.path), error.strerror)
+
+    def load_baseline(self) -> Baseline | None:
+        try:
+            return msgspec.msgpack.decode((self.path / "stat-cache").read_bytes(), type=Baseline)
+        except (OSError, ValueError):
+            return None
+
+    def store_baseline(self, baseline: Baseline) -> None:
+        try:
+            self._write("stat-cache", msgspec.msgpack.encode(baseline))
+        except OSError as error:
+            log.warning("Cannot write the stat cache in %s: %s", shown(self.path), error.strerror)
+
+    def _write(self, name: str, data: bytes) -> None:
+        draft = self.path / f"{name}.new"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, self.path) from None
+        draft.replace(self.path / name)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,93 @@
+"""The head: the one object that says who owns a name and which commit counts.
+
+No field has a default, so a damaged head cannot decode as one with no history.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from snapshots.errors import Damaged, NewerFormat
+from snapshots.layout import ID
+
+FORMAT = 1
+
+Id = Annotated[str, Meta(pattern=f"^{ID}$")]
+Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+Time = Annotated[datetime, Meta(tz=True)]
+Consistency = Literal["consistent", "fuzzy"]
+Kind = Literal["checkpoint", "journal", "rescued"]
+
+
+class CommitRef(Struct, frozen=True):
+    id: Id
+    time: Time
+    kind: Kind
+    consistency: Consistency
+
+
+class LeaseTerms(Struct, frozen=True):
+    holder: Id  # the state folder, since two pods may be given one owner by mistake
+    ttl_s: float
+    released: bool
+
+
+class Head(Struct, frozen=True):
+    format: int
+    history: Id
+    destroyed: bool
+    owner: str
+    epoch: int
+    lease: LeaseTerms
+    nonce: Id
+    commit: CommitRef | None
+    fallback: Id | None  # a consistent commit that restore prefers to a fuzzy newest one
+    catalog: tuple[Digest, ...]
+    journal: tuple[msgspec.Raw, ...]
+    clean: bool  # nothing was written after the newest commit
+    safe_as_of: Time | None
+    window_s: float
+    conditions: dict[str, Time]  # type and start alone: messages may name files
+
+    @property
+    def has_history(self) -> bool:
+        return self.commit is not None and not self.destroyed
+
+
+@dataclass(frozen=True)
+class Seen:
+    head: Head
+    version: str
+    age_s: float | None
+
+
+class _Stamp(Struct):
+    format: int
+
+
+def encode(head: Head) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(head)) + b"\n"
+
+
+def decode(data: bytes, where: str) -> Head:
+    try:
+        stamp = msgspec.json.decode(data, type=_Stamp).format
+        if stamp > FORMAT:
+            raise NewerFormat(
+                f"{where} has format {stamp}, and this version reads up to {FORMAT}. "
+                "Upgrade ridealong."
+            )
+        head = msgspec.json.decode(data, type=Head)
+        if stamp < 1 or (head.commit is None) != (not head.catalog):
+            raise ValueError("its fields contradict each other")
+    except (ValueError, RecursionError) as error:
+        raise Damaged(
+            f"{where} is damaged ({error}). Put back an earlier version of it, "
+            "or recover the data with stock restic."
+        ) from None
+    if head.journal:
+        raise NewerFormat(f"{where} has a journal, which needs a later version. Upgrade ridealong.")
+    return head

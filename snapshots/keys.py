@@ -1,0 +1,145 @@
+"""A restic repository's key files and config.
+
+We open these ourselves because the catalog is sealed with the same master key, and so that
+the password is stretched once per process instead of once per restic run.
+"""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from snapshots.crypto import Key, NotAuthentic
+from snapshots.errors import WrongPassword
+from snapshots.remote import Remote
+
+T = TypeVar("T")
+
+_SCRYPT = (32768, 8, 3)  # N, r, p
+_SCRYPT_FOR_RANDOM_PASSWORDS = (128, 1, 1)
+_SCRYPT_MAX_BYTES = 1 << 30
+
+
+class _KeyFile(Struct):
+    created: str
+    kdf: str
+    N: int
+    r: int
+    p: int
+    salt: bytes
+    data: bytes
+    username: str = "ridealong"
+    hostname: str = ""
+
+
+class _Mac(Struct):
+    k: bytes
+    r: bytes
+
+
+class _Master(Struct):
+    mac: _Mac
+    encrypt: bytes
+
+
+@dataclass(frozen=True, repr=False)
+class Keyring:
+    """A master key, and a key file that holds it under some password."""
+
+    master: Key
+    key_file: bytes
+
+    @property
+    def key_id(self) -> str:
+        return hashlib.sha256(self.key_file).hexdigest()
+
+
+def _stretch(password: bytes, salt: bytes, n: int, r: int, p: int) -> Key:
+    return Key.from_bytes(
+        hashlib.scrypt(password, salt=salt, n=n, r=r, p=p, maxmem=_SCRYPT_MAX_BYTES, dklen=64)
+    )
+
+
+def _wrap(master: Key, password: bytes, cost: tuple[int, int, int], now: datetime) -> Keyring:
+    salt = secrets.token_bytes(64)
+    plain = msgspec.json.encode(_Master(_Mac(master.mac_k, master.mac_r), master.encrypt))
+    sealed = _stretch(password, salt, *cost).seal(plain)
+    key_file = _KeyFile(now.isoformat(), "scrypt", *cost, salt, sealed)
+    return Keyring(master, msgspec.json.encode(key_file))
+
+
+def new_keyring(password: bytes, now: datetime) -> Keyring:
+    return _wrap(Key.from_bytes(secrets.token_bytes(64)), password, _SCRYPT, now)
+
+
+def throwaway(master: Key, now: datetime) -> tuple[str, Keyring]:
+    """A random password and its key file, for one restic child. Never stored."""
+    password = secrets.token_hex(32)
+    return password, _wrap(master, password.encode(), _SCRYPT_FOR_RANDOM_PASSWORDS, now)
+
+
+def _unwrap(key_file: bytes, password: bytes) -> Keyring:
+    stored = msgspec.json.decode(key_file, type=_KeyFile)
+    plain = _stretch(password, stored.salt, stored.N, stored.r, stored.p).open(stored.data)
+    master = msgspec.json.decode(plain, type=_Master)
+    return Keyring(Key(master.encrypt, master.mac.k, master.mac.r), key_file)
+
+
+def unlock(remote: Remote, root: str, known: Keyring | None = None) -> Keyring:
+    """Open the repository at `root`. `known` saves the stretching if it has that key file."""
+    keys = [entry.key for entry in remote.patient.list(f"{root}keys/")]
+    if known and f"{root}keys/{known.key_id}" in keys:
+        return known
+    damage = None if keys else remote.damaged(f"{root}keys/", "holds no key")
+    for key in keys:
+        key_file = remote.fetch(key)
+        try:
+            if not key.endswith(hashlib.sha256(key_file).hexdigest()):
+                raise ValueError("its hash is not its name")
+            keyring = _unwrap(key_file, remote.password)
+        except NotAuthentic:
+            continue
+        except (ValueError, TypeError, OverflowError) as error:
+            damage = remote.damaged(key, f"is damaged ({error})")
+            continue
+        open_sealed(remote, f"{root}config", keyring.master, dict)
+        return keyring
+    raise damage or WrongPassword(
+        f"The password does not open {remote.url(root)}. "
+        "Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE to the one that it was made with."
+    )
+
+
+def open_sealed(remote: Remote, key: str, master: Key, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(master.open(remote.fetch(key)), type=kind)
+    except ValueError as error:
+        raise remote.damaged(key, f"is damaged ({error})") from None
+
+
+def create_repository(remote: Remote, root: str, keyring: Keyring) -> None:
+    config = {
+        "version": 2,
+        "id": secrets.token_hex(32),
+        "chunker_polynomial": f"{_chunker_polynomial():x}",
+    }
+    remote.put(f"{root}keys/{keyring.key_id}", keyring.key_file)
+    remote.put(f"{root}config", keyring.master.seal(msgspec.json.encode(config)))
+
+
+def _chunker_polynomial() -> int:
+    """A random irreducible polynomial of degree 53 over GF(2), as restic's chunker needs."""
+    while True:
+        candidate = 1 << 53 | secrets.randbits(53) | 1
+        # Rabin's test, for a prime degree: no root, and x^(2^53) = x.
+        power = 0b10
+        for _ in range(53):
+            power = int("0".join(f"{power:b}"), 2)  # squaring spreads the bits apart
+            while power.bit_length() > 53:
+                power ^= candidate << (power.bit_length() - 54)
+        if candidate.bit_count() % 2 and power == 0b10:
+            return candidate

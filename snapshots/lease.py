@@ -1,0 +1,144 @@
+"""Taking, keeping and losing a name.
+
+The lease only decides when a successor may try. Safety comes from the swap: a successor
+raises the epoch, after which no swap of a former owner can land.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from backends.errors import RidealongError
+from snapshots.errors import Fenced, NewerFormat
+from snapshots.head import FORMAT, Head, LeaseTerms, Seen
+from snapshots.layout import new_id
+from snapshots.remote import Remote
+
+RENEWALS_PER_TTL = 4
+
+
+@dataclass(frozen=True)
+class Claim:
+    owner: str
+    holder: str
+    ttl_s: float
+    window_s: float
+
+
+def wait_left_s(seen: Seen | None, claim: Claim, watched_s: float) -> float:
+    """How long until `claim` may take over, having seen this version stand for `watched_s`."""
+    if seen is None or seen.head.lease.released:
+        return 0.0
+    if (seen.head.owner, seen.head.lease.holder) == (claim.owner, claim.holder):
+        return 0.0
+    return max(0.0, seen.head.lease.ttl_s - max(seen.age_s or 0.0, watched_s))
+
+
+def taken_over(old: Head | None, claim: Claim) -> Head:
+    terms = LeaseTerms(claim.holder, claim.ttl_s, released=False)
+    epoch = old.epoch + 1 if old else 1
+    if old and old.has_history:
+        return replace(old, owner=claim.owner, epoch=epoch, lease=terms, nonce=new_id())
+    # A new id, or a late write of an initialisation that never committed could land in ours.
+    return Head(
+        format=FORMAT,
+        history=new_id(),
+        destroyed=False,
+        owner=claim.owner,
+        epoch=epoch,
+        lease=terms,
+        nonce=new_id(),
+        commit=None,
+        fallback=None,
+        catalog=(),
+        journal=(),
+        clean=True,
+        safe_as_of=None,
+        window_s=claim.window_s,
+        conditions={},
+    )
+
+
+class Lease:
+    """The right to swap the head during one epoch. Threads may share it."""
+
+    def __init__(self, remote: Remote, seen: Seen, history: str, epoch: int) -> None:
+        self._remote = remote
+        self._term = (history, epoch)
+        self._lock = threading.Lock()
+        self.seen = seen
+        self.renewed_at = remote.clock.monotonic()
+        self.fenced: Fenced | None = None
+        self._observe(seen)
+
+    @classmethod
+    def take(cls, remote: Remote, old: Seen | None, claim: Claim) -> "Lease | None":
+        """None if someone else changed the head first."""
+        new = taken_over(old.head if old else None, claim)
+        seen = remote.swap_head(old, new, remote.patience_s)
+        if seen is None or seen.head.nonce != new.nonce:
+            return None
+        return cls(remote, seen, new.history, new.epoch)
+
+    @property
+    def head(self) -> Head:
+        return self.seen.head
+
+    def _observe(self, seen: Seen) -> None:
+        self.seen = seen
+        if (seen.head.history, seen.head.epoch) != self._term or seen.head.destroyed:
+            self.give_up(f"{seen.head.owner} took it over in epoch {seen.head.epoch}")
+
+    def give_up(self, reason: str) -> None:
+        self.fenced = self.fenced or Fenced(
+            f"This owner of {self._remote.layout.name} is fenced: {reason}. "
+            "Replace this pod; `ridealong snapshots` lists unsaved work as rescued."
+        )
+
+    def check(self) -> None:
+        if self.fenced:
+            raise Fenced(*self.fenced.args)
+
+    def update(self, change: Callable[[Head], Head], patience_s: float | None = None) -> None:
+        """Swap in `change(head)`, which also renews the lease.
+
+        If an earlier undecided swap turns out to have landed, `change` runs again on its result.
+        """
+        patience_s = self._remote.patience_s if patience_s is None else patience_s
+        with self._lock:
+            while True:
+                self.check()
+                new = replace(change(self.head), nonce=new_id())
+                try:
+                    seen = self._remote.swap_head(self.seen, new, patience_s)
+                except NewerFormat:
+                    self.give_up("a later version of ridealong took it over")
+                    continue
+                if seen is None:
+                    raise self._remote.head_missing()
+                self._observe(seen)
+                if seen.head.nonce == new.nonce:
+                    self.renewed_at = self._remote.clock.monotonic()
+                    return
+
+    def release(self, patience_s: float, change: Callable[[Head], Head] = lambda h: h) -> None:
+        self.update(lambda h: replace(change(h), lease=replace(h.lease, released=True)), patience_s)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Renew in the background. Failures are left for the holder's next swap to meet."""
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(self.head.lease.ttl_s / RENEWALS_PER_TTL):
+                with suppress(RidealongError):
+                    self.update(lambda head: head, patience_s=0)
+
+        threading.Thread(target=renew, name="renew", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

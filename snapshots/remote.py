@@ -1,0 +1,103 @@
+"""One name in one store: reading its head and swapping it."""
+
+import io
+from dataclasses import dataclass, field
+
+from backends.clock import Clock
+from backends.errors import Conflict, NotFound, StoreUnavailable
+from backends.probe import probe
+from backends.retry import PatientStore, retry
+from backends.store import Store
+from snapshots.errors import Damaged, HeadMissing
+from snapshots.head import Head, Seen, decode, encode
+from snapshots.layout import Layout
+
+
+@dataclass(frozen=True)
+class Remote:
+    store: Store
+    layout: Layout
+    clock: Clock
+    patience_s: float
+    password: bytes = field(repr=False)
+
+    @property
+    def patient(self) -> Store:
+        return PatientStore(self.store, self.patience_s, self.clock)
+
+    def url(self, key: str) -> str:
+        return f"{self.store.url}/{key}"
+
+    def probe(self) -> None:
+        probe(self.store, self.layout.scratch, self.patience_s, self.clock)
+
+    def put(self, key: str, data: bytes) -> None:
+        self.patient.put(key, io.BytesIO(data))
+
+    def fetch(self, key: str) -> bytes:
+        """Read an object that must exist."""
+        try:
+            return self.patient.get(key).read()
+        except NotFound:
+            raise self.damaged(key, "is missing") from None
+
+    def damaged(self, key: str, how: str) -> Damaged:
+        return Damaged(
+            f"{self.url(key)} {how}. Put back a good copy of it, "
+            "or try an older commit with `ridealong export --at`."
+        )
+
+    def head_missing(self) -> HeadMissing:
+        return HeadMissing(
+            f"{self.url(self.layout.head)} is missing, though this name had a history. "
+            "Put it back, or recover the data with stock restic and use a new name."
+        )
+
+    def peek_head(self) -> Seen | None:
+        """One attempt. None says only that the object is absent."""
+        try:
+            found = self.store.get_versioned(self.layout.head)
+        except NotFound:
+            return None
+        return Seen(decode(found.data, self.url(self.layout.head)), found.version, found.age_s)
+
+    def read_head(self) -> Seen | None:
+        """None only when the store positively shows that the name was never used."""
+        seen = retry(self.peek_head, self.patience_s, self.clock)
+        if seen is None and self._has_objects():
+            # The head is created first, so another first start would have made it by now.
+            seen = retry(self.peek_head, self.patience_s, self.clock)
+            if seen is None:
+                raise self.head_missing()
+        return seen
+
+    def _has_objects(self) -> bool:
+        return any(
+            self.layout.folder_id(kind, entry.key)
+            for kind in ("history", "rescued")
+            for entry in self.patient.list(self.layout.prefix(kind))
+        )
+
+    def swap_head(self, old: Seen | None, new: Head, patience_s: float) -> Seen | None:
+        """Try to replace `old`, and return the head once it is no longer `old`.
+
+        The swap landed if the result has the nonce of `new`. StoreUnavailable leaves it
+        undecided: it may land at any time until the head changes.
+        """
+        version = old.version if old else None
+
+        def attempt() -> Seen | None:
+            try:
+                return Seen(new, self.store.swap(self.layout.head, encode(new), version), 0.0)
+            except (Conflict, StoreUnavailable) as failure:
+                # Even a refusal may be of our own write, repeated by a proxy.
+                seen = self.peek_head()
+                if (seen.version if seen else None) != version:
+                    return seen
+                if isinstance(failure, StoreUnavailable):
+                    raise
+                raise StoreUnavailable(
+                    f"{self.url(self.layout.head)} refused a swap of its current version."
+                ) from None
+
+        return retry(attempt, patience_s, self.clock)

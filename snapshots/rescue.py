@@ -1,0 +1,49 @@
+"""Rescued copies: unsaved work, kept apart from the history and never restored unasked."""
+
+import re
+
+import msgspec
+
+from snapshots import keys
+from snapshots.catalog import Catalog, Commit
+from snapshots.layout import ID, new_id
+from snapshots.remote import Remote
+from snapshots.restic.transaction import Transaction
+
+
+class Rescue:
+    """One rescued-<id> repository. It has one writer, so it needs no head."""
+
+    def __init__(self, remote: Remote, keyring: keys.Keyring) -> None:
+        self._remote = remote
+        self._keyring = keyring
+        self._catalog: Catalog | None = None
+        self.id = new_id()
+        self._root = remote.layout.rescued(self.id)
+
+    def begin(self) -> Transaction:
+        if self._catalog is None:
+            keys.create_repository(self._remote, self._root, self._keyring)
+            self._catalog = Catalog()
+        return Transaction(self._remote, self._root, self._keyring.master, self._catalog)
+
+    def publish(self, transaction: Transaction, commit: Commit) -> None:
+        added = transaction.finish(commit)
+        # A record is complete in itself, and goes last: without one the copy does not count.
+        record = Catalog((commit,), added.snapshots, transaction.base.index | added.index)
+        sealed = self._keyring.master.seal(msgspec.json.encode(record))
+        self._remote.put(f"{self._root}rescued/{commit.id}", sealed)
+        self._catalog = record
+
+
+def list_rescued(remote: Remote, known: keys.Keyring | None) -> list[tuple[Commit, Transaction]]:
+    """Every rescued copy, each with a transaction to read it through."""
+    found = []
+    for entry in remote.patient.list(remote.layout.prefix("rescued")):
+        rescue = remote.layout.folder_id("rescued", entry.key)
+        if rescue and re.fullmatch(f".*{rescue}/rescued/{ID}", entry.key):
+            root = remote.layout.rescued(rescue)
+            master = keys.unlock(remote, root, known).master
+            record = keys.open_sealed(remote, entry.key, master, Catalog)
+            found += [(c, Transaction(remote, root, master, record)) for c in record.commits]
+    return found

@@ -1,0 +1,118 @@
+"""A repository as one restic run sees it.
+
+restic is shown the catalog's files and its own writes. Its locks stay in memory and its deletes
+are only recorded, so nothing that it does counts, or harms, until the head is swapped.
+"""
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import IO
+
+from backends.errors import NotFound, RidealongError
+from backends.store import Download
+from snapshots import keys
+from snapshots.catalog import Catalog, Commit
+from snapshots.crypto import Key
+from snapshots.remote import Remote
+
+KINDS = ("snapshots", "index", "data", "keys", "locks")  # also the safe order of deletion
+
+
+class Transaction:
+    def __init__(self, remote: Remote, root: str, master: Key, base: Catalog) -> None:
+        self.remote = remote
+        self.root = root
+        self.base = base
+        self.password, keyring = keys.throwaway(master, remote.clock.now())
+        self.deleted: dict[str, set[str]] = {kind: set() for kind in KINDS}
+        self._store = remote.patient
+        self._lock = threading.Lock()
+        self._uploaded: dict[str, dict[str, int]] = {"index": {}, "data": {}}
+        # Snapshots are held back, so that stock restic never sees one of a run that failed.
+        self._held: dict[str, dict[str, bytes]] = {
+            "snapshots": {},
+            "keys": {keyring.key_id: keyring.key_file},
+            "locks": {},
+        }
+        self._finished = False
+
+    def key(self, kind: str, name: str) -> str:
+        if kind == "config":
+            return f"{self.root}config"
+        return f"{self.root}{kind}/{name[:2] + '/' if kind == 'data' else ''}{name}"
+
+    def files(self, kind: str) -> dict[str, int]:
+        files = dict(self._catalogued(kind))
+        if kind == "data":
+            for entry in self._store.list(f"{self.root}data/"):
+                files[entry.key.rpartition("/")[2]] = entry.size
+        with self._lock:
+            files |= self._uploaded.get(kind, {})
+            files |= {name: len(data) for name, data in self._held.get(kind, {}).items()}
+            return {name: size for name, size in files.items() if name not in self.deleted[kind]}
+
+    def _catalogued(self, kind: str) -> dict[str, int]:
+        return {"snapshots": self.base.snapshots, "index": self.base.index}.get(kind, {})
+
+    def get(self, kind: str, name: str, offset: int = 0, length: int | None = None) -> Download:
+        """NotFound if the run should not see it; Damaged if it should be there and is not."""
+        if (data := self._held.get(kind, {}).get(name)) is not None:
+            part = data[offset:][:length]
+            return Download(len(part), _once(part))
+        known = name in self._catalogued(kind) or name in self._uploaded.get(kind, {})
+        if name in self.deleted.get(kind, ()) or not (known or kind in ("config", "data")):
+            raise NotFound(name)
+        key = self.key(kind, name)
+        try:
+            download = self._store.get(key, offset, length)
+        except NotFound:
+            raise self.remote.damaged(key, "is missing") from None
+        if length is not None and download.size < length:
+            download.chunks.close()
+            raise self.remote.damaged(key, "is cut short")
+        return download
+
+    def put(self, kind: str, name: str, body: IO[bytes], size: int) -> None:
+        if kind in self._held:
+            data = body.read()
+            with self._lock:
+                self._held[kind][name] = data
+            return
+        self._store.put(self.key(kind, name), body)
+        with self._lock:
+            self._uploaded[kind][name] = size
+
+    def delete(self, kind: str, name: str) -> None:
+        with self._lock:
+            if self._held.get(kind, {}).pop(name, None) is None and kind != "locks":
+                self.deleted[kind].add(name)
+
+    def new_snapshots(self) -> set[str]:
+        return set(self._held["snapshots"])
+
+    def finish(self, commit: Commit | None) -> Catalog:
+        """Upload the snapshots that were held back, and return what the catalog gains."""
+        self._finished = True
+        snapshots = self._held["snapshots"]
+        for name, data in snapshots.items():
+            self.remote.put(self.key("snapshots", name), data)
+        sizes = {name: len(data) for name, data in snapshots.items()}
+        return Catalog((commit,) if commit else (), sizes, dict(self._uploaded["index"]))
+
+    def deleted_keys(self) -> Iterator[str]:
+        return (self.key(kind, name) for kind in KINDS for name in self.deleted[kind])
+
+    def abandon(self) -> None:
+        """Take back the uploads of a run that no swap has named, as far as the store allows."""
+        if self._finished:
+            return
+        with self._lock:
+            own = [self.key(kind, name) for kind, names in self._uploaded.items() for name in names]
+        with suppress(RidealongError):
+            for key in own:
+                self.remote.store.delete(key)
+
+
+def _once(data: bytes) -> Generator[bytes, None, None]:
+    yield data
