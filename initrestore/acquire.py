@@ -1,0 +1,86 @@
+"""Waiting for the lease. Every reason to stop is found first, so a refusal fences nobody."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+from initrestore.plan import Disk, Plan, Saved, decide
+from snapshots import linux
+from snapshots.config import Config
+from snapshots.disk.state import StateFolder
+from snapshots.errors import LeaseHeld, VolumeChanged, shown
+from snapshots.head import Head
+from snapshots.history import History
+from snapshots.lease import Claim, Lease, wait_left_s
+from snapshots.remote import Remote
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+_REMIND_S = 15.0
+
+
+@dataclass(frozen=True)
+class Acquired:
+    lease: Lease
+    plan: Plan
+    disk: Disk
+    history: History | None
+    previous: Head | None
+
+
+def acquire(config: Config, remote: Remote, state: StateFolder) -> Acquired:
+    clock, where = remote.clock, remote.url(remote.layout.name)
+    owner = config.owner or state.record.owner
+    claim = Claim(owner, state.record.id, config.lease_ttl_s, config.window_s)
+    history: History | None = None
+    started = remind_at = watched_since = clock.monotonic()
+    watched: str | None = None
+    while True:
+        seen = remote.read_head()
+        saved = None
+        if seen and seen.head.has_history:
+            if history is None or history.id != seen.head.history:
+                history = History.open(remote, seen.head.history)
+            saved = Saved(history.id, history.current_catalog(seen.head).commits[-1])
+        disk = _inspect(config, state)
+        plan = decide(saved, disk, config, where)
+
+        now = clock.monotonic()
+        if seen and seen.version != watched:
+            watched, watched_since = seen.version, now
+        left_s = wait_left_s(seen, claim, now - watched_since)
+        if seen is None or left_s == 0:
+            if lease := Lease.take(remote, seen, claim):
+                previous = seen.head if seen else None
+                return Acquired(lease, plan, disk, history if saved else None, previous)
+        elif now - started >= config.wait_s:
+            raise LeaseHeld(
+                f"{seen.head.owner} still owns {where} after {config.wait_s:g} s. Stop it, give "
+                "this pod another RIDEALONG_NAME, or raise RIDEALONG_WAIT."
+            )
+        elif now >= remind_at:
+            remind_at = now + _REMIND_S
+            log.info(
+                "Waiting for %s to release the lease, or to stay silent for %.0f s more.",
+                seen.head.owner,
+                left_s,
+            )
+        clock.sleep(min(_POLL_S, left_s))
+
+
+def _inspect(config: Config, state: StateFolder) -> Disk:
+    identities = {}
+    for volume in config.volumes:
+        # In a pod, a folder made here would be this container's own, and the app would not see it.
+        if not config.in_pod and not os.path.lexists(volume.path):
+            os.makedirs(volume.path)
+        identity = volume.identity()
+        if identity is None:
+            raise VolumeChanged(
+                f"Volume {volume.name} ({shown(volume.path)}) is not a folder. "
+                "Mount it there, or correct RIDEALONG_VOLUMES."
+            )
+        identities[volume.name] = identity
+    empty = {volume.name for volume in config.volumes if volume.is_empty(config.excludes)}
+    return Disk(state.record, linux.boot_id(), identities, empty)
