@@ -1,0 +1,307 @@
+"""The protection of one set of volumes, from the sidecar's start to its last save."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from msgspec.structs import replace
+
+from backends.errors import RidealongError, StoreUnavailable
+from sidecar import schedule
+from sidecar.conditions import Conditions
+from sidecar.status import State, Status, from_head
+from sidecar.tenure import Tenure, require_restored
+from sidecar.tracker import Tracker
+from snapshots import linux
+from snapshots.config import Config
+from snapshots.disk.state import StateFolder
+from snapshots.errors import (
+    Damaged,
+    Fenced,
+    HeadMissing,
+    NoSidecar,
+    NotConsistent,
+    VolumeChanged,
+    from_os_error,
+)
+from snapshots.head import CommitRef
+from snapshots.lease import RENEWALS_PER_TTL
+from snapshots.progress import Advance, Progress
+from snapshots.remote import Remote
+from snapshots.restic.process import Restic
+from snapshots.saver import Saver
+
+log = logging.getLogger(__name__)
+
+_PASSING = (StoreUnavailable, NotConsistent)  # a flush or a last save tries again after these
+_LAST_SAVES = 2
+
+
+@dataclass(frozen=True)
+class _Flush:
+    force: bool
+    give_up_at: float
+    done: Future[CommitRef | None] = field(default_factory=Future)
+
+
+class Protector:
+    """`run` does the work; the other public methods are for other threads."""
+
+    def __init__(
+        self,
+        config: Config,
+        remote: Remote,
+        state: StateFolder,
+        restic: Restic,
+        progress: Progress,
+        stop_app: Callable[[], None] = lambda: None,
+    ) -> None:
+        require_restored(state.record, config)
+        self._config = config
+        self._remote = remote
+        self._clock = remote.clock
+        self._state = state
+        self._progress = progress
+        self._stop_app = stop_app
+        self._wake = threading.Event()
+        self._stopping = False
+        self._requests: SimpleQueue[_Flush] = SimpleQueue()
+        self._flushes: list[_Flush] = []
+        self._failures = 0
+        self._not_before = 0.0
+        self._conditions = Conditions(self._clock)
+        self._tenure = Tenure(config, remote, state)
+        self._saver = Saver(config, remote, state, restic, self._shared_progress)
+        self._tracker = Tracker(
+            config,
+            self._clock,
+            self._tenure,
+            self._saver,
+            self._conditions,
+            wake=self._wake.set,
+            on_look=self._start_if_sound,
+        )
+        self.started = threading.Event()  # the app may start
+        self.saving: tuple[int, int] | None = None  # bytes done, and in all
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def flush(self, force: bool = False) -> Future[CommitRef | None]:
+        request = _Flush(force, self._clock.monotonic() + self._remote.patience_s)
+        self._requests.put(request)
+        self._wake.set()
+        return request.done
+
+    @property
+    def ready(self) -> bool:
+        return self.started.is_set() and not self._tenure.fenced
+
+    def status(self) -> Status:
+        lease, at_risk_s = self._tenure.lease, self._check_window()
+        state: State = "saved" if self._tracker.exposure.at_risk_since is None else "pending"
+        if self._tenure.fenced:
+            state = "fenced"
+        elif self._failures:
+            state = "failing"
+        elif not self.started.is_set():
+            state = "starting"
+        elif at_risk_s > self._config.window_s:
+            state = "behind"
+        seen = lease.seen if lease else None
+        return replace(
+            from_head(self._remote.layout.name, self._remote.store.url, seen),
+            state=state,
+            source="sidecar",
+            safe_as_of=self._tracker.safe_as_of(),
+            at_risk_s=round(at_risk_s, 3),
+            window_s=self._config.window_s,
+            conditions=tuple(self._conditions.all()),
+            restore=self._state.record.arrival,
+            missed_changes=self._tracker.missed_changes,
+        )
+
+    def _check_window(self) -> float:
+        since, window_s = self._tracker.exposure.at_risk_since, self._config.window_s
+        at_risk_s = 0.0 if since is None else self._clock.monotonic() - since
+        if at_risk_s > window_s:
+            message = f"Some writes have been unsaved for longer than the {window_s:g} s window."
+            self._conditions.set("window", "behind", message)
+        else:
+            self._conditions.clear("window")
+        return at_risk_s
+
+    @contextmanager
+    def _shared_progress(self, label: str, total: int) -> Iterator[Advance]:
+        with self._progress(label, total) as advance:
+
+            def share(done: int) -> None:
+                self.saving = (done, total)
+                advance(done)
+
+            try:
+                yield share
+            finally:
+                self.saving = None
+
+    def run(self) -> None:
+        """Returns once stopped with everything saved; otherwise raises why not."""
+        self._state.note(clean=False, boot_id=linux.boot_id())
+        self._tracker.watch()
+        ended = threading.Event()
+        threading.Thread(target=self._heartbeat, args=[ended], name="renew", daemon=True).start()
+        try:
+            while not self._stopping:
+                self._step()
+            self._finish()
+        finally:
+            ended.set()
+            self._take_requests()
+            self._answer(NoSidecar("The sidecar stopped before this flush. Check its log."))
+            self._tracker.close()
+
+    def _heartbeat(self, ended: threading.Event) -> None:
+        period_s = self._config.lease_ttl_s / RENEWALS_PER_TTL
+        while not ended.wait(min(1.0, period_s / 2)):
+            self._check_window()
+            lease = self._tenure.lease
+            if not lease or not self._tenure.history or lease.fenced or lease.head.lease.released:
+                continue
+            news = lease.head.conditions.keys() != {c.type for c in self._conditions.all()}
+            if news or self._clock.monotonic() - lease.renewed_at >= period_s:
+                try:
+                    lease.update(self._tracker.report, patience_s=0)
+                    self._conditions.clear("lease")
+                except RidealongError as error:
+                    self._conditions.fail("lease", error)
+                    self._wake.set()
+
+    def _take_requests(self) -> None:
+        while not self._requests.empty():
+            self._flushes.append(self._requests.get())
+            self._not_before = 0.0
+
+    def _answer(self, error: RidealongError | None) -> None:
+        waiting, now, lease = [], self._clock.monotonic(), self._tenure.lease
+        for flush in self._flushes:
+            if error is None:
+                flush.done.set_result(lease.head.commit if lease else None)
+            elif isinstance(error, _PASSING) and now < flush.give_up_at:
+                waiting.append(flush)
+            else:
+                flush.done.set_exception(error)
+        self._flushes = waiting
+
+    def _step(self) -> None:
+        self._take_requests()
+        if self._tenure.fenced:
+            self._stand_down()
+            return
+        due_at = 0.0 if self._flushes or self._failures else self._tracker.due_at()
+        if self._rest_until(max(due_at, self._not_before)):
+            return
+        if self._flushes or self._failures or self._tracker.exposure.unsaved_since is not None:
+            force = any(flush.force for flush in self._flushes)
+            promised = bool(self._flushes)
+            error = self._attempt(lambda: self._tracker.save(promised=promised, force=force))
+        else:
+            error = self._attempt(self._tracker.poll)
+        self._answer(error)
+        if self._tenure.fenced:
+            return
+        if self._tenure.history or isinstance(error, StoreUnavailable):
+            self._start_if_sound()
+        elif error:
+            raise error  # never reached its history: the settings are wrong, so say so by exiting
+
+    def _start_if_sound(self) -> None:
+        if not self.started.is_set() and not self._state.record.emptied:
+            with suppress(VolumeChanged):
+                self._saver.check_identities()
+                log.info("Protecting %s.", self._remote.layout.name)
+                self.started.set()
+
+    def _rest_until(self, moment: float) -> bool:
+        """False if that moment has come."""
+        left_s = moment - self._clock.monotonic()
+        if left_s > 0:
+            self._wake.wait(min(left_s, 3600))
+            self._wake.clear()
+        return left_s > 0
+
+    def _attempt(self, work: Callable[[], object]) -> RidealongError | None:
+        try:
+            work()
+        except (RidealongError, OSError) as caught:
+            error = from_os_error(caught) if isinstance(caught, OSError) else caught
+            self._conditions.fail("save", error)
+            self._failures += 1
+            delay_s = schedule.retry_delay_s(self._config.window_s, self._failures)
+            self._not_before = self._clock.monotonic() + delay_s
+            return error
+        self._conditions.clear("save")
+        self._failures = 0
+        return None
+
+    def _fence_error(self) -> Fenced:
+        assert self._tenure.lease and self._tenure.lease.fenced
+        return self._tenure.lease.fenced
+
+    def _stand_down(self) -> None:
+        error = self._fence_error()
+        self._conditions.fail("fence", error)
+        self._state.note(fenced=True)
+        if self._config.on_fenced == "stop":
+            self._stop_app()
+        rescued = False
+        while not self._stopping:
+            self._take_requests()
+            self._answer(error)
+            if not self._rest_until(float("inf") if rescued else self._not_before):
+                rescued = self._attempt(self._tracker.rescue) is None
+
+    def _finish(self) -> None:
+        give_up_at = self._clock.monotonic() + self._config.stop_timeout_s
+
+        def insist(work: Callable[[], object]) -> RidealongError | None:
+            while isinstance(error := self._attempt(work), StoreUnavailable):
+                if self._clock.monotonic() >= give_up_at:
+                    break
+                self._clock.sleep(0.25)
+            return error
+
+        log.info("Stopping: saving what is left.")
+        for _ in range(_LAST_SAVES):
+            self._take_requests()
+            error = insist(lambda: self._tracker.save(promised=True, exact=True))
+            self._answer(error)
+            clean = error is None and self._tracker.exposure.unsaved_since is None
+            if clean or (error and not isinstance(error, NotConsistent)):
+                break
+        if isinstance(error, Fenced):
+            self._state.note(fenced=True)
+        if isinstance(error, Fenced | VolumeChanged | NotConsistent | HeadMissing | Damaged):
+            sound = not isinstance(error, HeadMissing | Damaged)
+            insist(lambda: self._tracker.rescue(trust_history=sound))
+        if not isinstance(error, Fenced | StoreUnavailable | HeadMissing):
+            self._release(clean, max(0.0, give_up_at - self._clock.monotonic()))
+        if error:
+            raise error
+
+    def _release(self, clean: bool, patience_s: float) -> None:
+        if lease := self._tenure.lease:
+            try:
+                lease.release(patience_s, lambda h: replace(self._tracker.report(h), clean=clean))
+            except RidealongError as error:
+                log.warning("The lease was not released, and will expire instead: %s", error)
+        if clean:
+            self._saver.sync_disks()
+            self._state.note(clean=True)
+            log.info("Stopped with everything saved.")
+        else:
+            log.warning("Stopped uncleanly: some writes may be unsaved.")

@@ -1,0 +1,27 @@
+"""When to save and when to scan. Pure; times are seconds on the monotonic clock."""
+
+_SCAN_REST = 150  # a trusted watcher leaves scans under 1% of a core
+
+
+def save_delay_s(window_s: float, save_s: float) -> float:
+    """From the oldest unsaved write to the start of a save.
+
+    It aims to finish at half the window, so one failed or slow save still ends inside it.
+    """
+    return max(0.0, window_s / 2 - save_s)
+
+
+def scan_delay_s(window_s: float, scan_s: float, events_trusted: bool) -> float:
+    return max(window_s / 2, _SCAN_REST * scan_s) if events_trusted else max(window_s / 4, scan_s)
+
+
+def retry_delay_s(window_s: float, failures: int) -> float:
+    return min(0.1 * 2.0 ** min(failures, 10), max(1.0, min(window_s / 4, 10.0)))
+
+
+def may_fall_back(window_s: float, consistent_age_s: float, unsaved_s: float) -> bool:
+    """Whether a crash after this fuzzy commit may go back to the consistent one before it.
+
+    Going back loses `unsaved_s` more, and the next commit is half a window away.
+    """
+    return consistent_age_s <= window_s and unsaved_s <= window_s / 2

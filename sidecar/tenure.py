@@ -1,0 +1,84 @@
+"""A sidecar's hold on the name: it continues the epoch that `restore` began, and no other."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from snapshots import keys, linux
+from snapshots.catalog import Commit
+from snapshots.config import Config
+from snapshots.disk.state import Record, StateFolder
+from snapshots.errors import Damaged, NotRestored, shown
+from snapshots.head import Head
+from snapshots.history import History
+from snapshots.lease import Lease
+from snapshots.remote import Remote
+
+
+def require_restored(record: Record, config: Config) -> None:
+    names = {volume.name for volume in config.volumes}
+    if not record.ready:
+        cause = f"no restore has finished in {shown(config.state_dir)}"
+    elif names != record.volumes.keys():
+        cause = f"they were restored as {', '.join(sorted(record.volumes))}"
+    elif config.owner not in (None, record.owner):
+        cause = f"they were restored for owner {record.owner}, not {config.owner}"
+    elif not record.clean and record.boot_id != linux.boot_id():
+        cause = "the machine went down while they were in use"
+    else:
+        return
+    raise NotRestored(
+        f"Refusing to save the volumes: {cause}. Run `ridealong restore` with the same settings."
+    )
+
+
+class Tenure:
+    def __init__(self, config: Config, remote: Remote, state: StateFolder) -> None:
+        self._config = config
+        self._remote = remote
+        self._state = state
+        self.lease: Lease | None = None
+        self.history: History | None = None
+
+    @property
+    def fenced(self) -> bool:
+        return bool(self.lease and self.lease.fenced)
+
+    def confirm(self, report: Callable[[Head], Head]) -> tuple[History, Lease]:
+        """Swap the head once: that proves ownership, and decides any swap still in doubt."""
+        record, remote = self._state.record, self._remote
+        assert record.history
+        if self.lease is None:
+            seen = remote.peek_head()
+            if seen is None:
+                raise remote.head_missing()
+            self.lease = Lease(remote, seen, record.history, record.epoch)
+        lease = self.lease
+        lease.check()
+        self.history = self.history or History.open(remote, record.history)
+
+        def hold(head: Head) -> Head:
+            if not head.commit or head.commit.id not in (record.commit, record.pending):
+                lease.give_up("a copy of its state folder has committed in the same epoch")
+                lease.check()
+            terms = replace(head.lease, released=False, ttl_s=self._config.lease_ttl_s)
+            return report(replace(head, lease=terms, clean=False))
+
+        lease.update(hold, patience_s=0)
+        if lease.head.commit and lease.head.commit.id != record.commit:
+            self._state.note(commit=lease.head.commit.id, pending=None)
+        return self.history, lease
+
+    def newest(self) -> Commit | None:
+        if self.history and self.lease:
+            return self.history.catalog(self.lease.head).commits[-1]
+        return None
+
+    def keyring(self) -> keys.Keyring:
+        """For a rescue, which must work even if the history is gone."""
+        if self.history:
+            return self.history.keyring
+        try:
+            return History.open(self._remote, self._state.record.history or "").keyring
+        except Damaged:
+            return keys.new_keyring(self._remote.password, self._remote.clock.now())
