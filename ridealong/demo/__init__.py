@@ -1,0 +1,1 @@
+"""`ridealong demo`: the whole story on this machine, with real processes."""

@@ -1,0 +1,88 @@
+"""Logs and progress on standard error: for people on a terminal, and as JSON lines elsewhere."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from snapshots.progress import Advance
+
+log = logging.getLogger(__name__)
+
+_OURS = ("ridealong", "sidecar", "initrestore", "snapshots", "backends")
+_FIELDS = ("condition", "commit", "exit_code", "listen")
+_PROGRESS_EVERY_S = 5.0
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message, level = record.getMessage(), record.levelname.lower()
+        when = datetime.fromtimestamp(record.created, UTC)
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        if sys.stderr.isatty():
+            label = "" if record.levelno == logging.INFO else f"{level}: "
+            line = f"{when.astimezone():%H:%M:%S} {label}{message}\n{trace}".rstrip()
+        else:
+            fields = {"time": when.isoformat(timespec="milliseconds"), "level": level}
+            fields["message"] = message
+            fields |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
+            line = json.dumps(fields | ({"trace": trace} if trace else {}))
+        try:
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+        except OSError:
+            pass  # a closed terminal or a full log must not stop a save
+
+
+def set_up(level: str) -> None:
+    # Only our own loggers are heard: at debug level the SDKs print credentials.
+    logging.getLogger().handlers = [logging.NullHandler()]
+    for name in _OURS:
+        logger = logging.getLogger(name)
+        logger.handlers = [_Handler()]
+        logger.setLevel(level.upper())
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+@contextmanager
+def progress_lines(label: str, total: int) -> Iterator[Advance]:
+    said_at = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= _PROGRESS_EVERY_S:
+            said_at = time.monotonic()
+            log.info("%s: %s of %s.", label, size(done), size(total))
+
+    yield advance
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Advance]:
+    if not sys.stderr.isatty():
+        with progress_lines(label, total) as advance:
+            yield advance
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task(label, total=total)
+        yield lambda done: display.update(task, completed=done)

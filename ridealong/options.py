@@ -1,0 +1,91 @@
+"""Every setting, once: its variable, its flag, its default and its help."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from backends.errors import BadSettings
+
+PREFIX = "RIDEALONG_"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    form: str  # empty for a switch
+    help: str
+    default: str | None = None
+
+    @property
+    def variable(self) -> str:
+        return PREFIX + self.name.upper()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+STORE = (
+    Option("store", "URL", "s3://bucket/prefix, gs://bucket/prefix or file:///folder. Required."),
+    Option("name", "NAME", "The identity that follows the pod, such as team/gitea-0. Required."),
+    Option(
+        "password_file",
+        "FILE",
+        "A file with the password that encrypts the data. Or set RIDEALONG_PASSWORD.",
+    ),
+    Option("store_timeout", "TIME", "How long to retry a store that does not answer.", "20s"),
+)
+NODE = (
+    Option("volumes", "PATHS", "The folders to protect: /data, or db=/var/lib/db,files=/srv."),
+    Option(
+        "state_dir",
+        "DIR",
+        "A folder outside the volumes that lives as long as they do. Required in a pod.",
+    ),
+)
+PROTECTION = (
+    Option("window", "TIME", "The most that a crash may lose; 1s or more.", "30s"),
+    Option("exclude", "PATTERNS", "gitignore patterns not to save, separated by commas."),
+    Option("owner", "ID", "This incarnation, such as the pod's UID. Made once if not set."),
+    Option("lease_ttl", "TIME", "How long a silent owner keeps the volume.", "60s"),
+    Option("wait", "TIME", "How long restore waits for another owner.", "10m"),
+    Option("stop_timeout", "TIME", "How long the last save retries a store that is down.", "30s"),
+    Option("on_empty", "start|fail", "What to do if the name has no history.", "start"),
+    Option(
+        "on_unknown_data",
+        "CHOICE",
+        "If both the history and the disk hold data that are not related: fail, disk or snapshot.",
+        "fail",
+    ),
+    Option("on_fenced", "CHOICE", "stop or continue the app once it has lost the name.", "stop"),
+    Option("drop_volumes", "NAMES", "Saved volumes that may be left out from now on."),
+    Option("allow_empty", "", "Save a volume that has become empty.", "false"),
+    Option(
+        "consistency",
+        "CHOICE",
+        "If files change during a snapshot: auto warns, strict retries, off says nothing.",
+        "auto",
+    ),
+    Option("engine", "restic", "What takes the snapshots.", "restic"),
+    Option("listen", "ADDRESS", "For /healthz, /readyz and /status, or off.", "127.0.0.1:9477"),
+)
+LOGGING = (Option("log_level", "LEVEL", "debug, info, warning or error.", "info"),)
+ALL = {option.name: option for option in (*STORE, *NODE, *PROTECTION, *LOGGING)}
+VARIABLES = {f"{PREFIX}PASSWORD", *(option.variable for option in ALL.values())}
+
+# What Kubernetes adds for a Service named ridealong, or ridealong-anything.
+_SERVICE_LINK = re.compile(
+    rf"{PREFIX}(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_\w+)?)?)"
+)
+
+
+def refuse_unknown(environ: Mapping[str, str]) -> None:
+    """A misspelt setting would otherwise fall back to its default in silence."""
+    for name in sorted(environ):
+        ours = name.upper().startswith(PREFIX)
+        if ours and name not in VARIABLES and not _SERVICE_LINK.fullmatch(name):
+            known = [variable.removeprefix(PREFIX) for variable in VARIABLES]
+            close = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, 1)
+            remedy = f"Did you mean {PREFIX}{close[0]}?" if close else "Unset it."
+            raise BadSettings(f"{name} is not a setting. {remedy}")

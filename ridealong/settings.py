@@ -1,0 +1,166 @@
+"""From flags and variables to checked settings. A command asks only for what it needs."""
+
+import codecs
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from backends.clock import Clock
+from backends.errors import BadSettings
+from backends.url import StoreUrl, open_store, parse_store_url
+from ridealong import options, values
+from snapshots.config import Config
+from snapshots.disk.excludes import Excludes
+from snapshots.disk.volume import Volume
+from snapshots.errors import shown
+from snapshots.layout import Layout, check_name, refuse_reserved
+from snapshots.remote import Remote
+
+T = TypeVar("T")
+
+
+class Settings:
+    def __init__(self, flags: Mapping[str, str | None], environ: Mapping[str, str]) -> None:
+        options.refuse_unknown(environ)
+        self._flags = flags
+        self.environ = environ
+        self.in_pod = "KUBERNETES_SERVICE_HOST" in environ
+
+    def given(self, name: str) -> str | None:
+        """An empty value counts as none, since that is what an unset template gives."""
+        text = self._flags.get(name) or self.environ.get(options.ALL[name].variable, "")
+        return text.strip() or None
+
+    def get(self, name: str, parse: Callable[[str], T]) -> T:
+        option = options.ALL[name]
+        text = self.given(name) or option.default
+        if text is None:
+            raise BadSettings(
+                f"{option.variable} is not set. Set it or pass {option.flag}: "
+                f"{option.help.removesuffix(' Required.')}"
+            )
+        try:
+            return parse(text)
+        except BadSettings as error:
+            source = option.flag if self._flags.get(name) else option.variable
+            cause = str(error).removeprefix(f"{option.variable} ")
+            raise BadSettings(f"{source}: {cause}.") from None
+
+    def optional(self, name: str, parse: Callable[[str], T]) -> T | None:
+        return self.get(name, parse) if self.given(name) else None
+
+    def _duration(self, name: str, least_s: float) -> float:
+        return self.get(name, lambda text: values.duration(text, least_s))
+
+    def store_url(self) -> StoreUrl:
+        def parse(text: str) -> StoreUrl:
+            url = parse_store_url(text)
+            refuse_reserved(f"{url.bucket}/{url.prefix}")
+            return url
+
+        return self.get("store", parse)
+
+    def name(self) -> str:
+        return self.get("name", lambda text: check_name(text.strip("/")))
+
+    def password(self) -> bytes:
+        def read(file: str) -> bytes:
+            try:
+                data = Path(file).expanduser().read_bytes()
+            except OSError as error:
+                raise BadSettings(f"cannot read {shown(file)}: {error.strerror}") from None
+            # As restic does, so that the same file serves both.
+            if password := data.removeprefix(codecs.BOM_UTF8).strip():
+                return password
+            raise BadSettings(f"{shown(file)} is empty")
+
+        def variable(name: str) -> bytes:
+            return os.fsencode(self.environ.get(name, "")).rstrip(b"\r\n")
+
+        ours = variable("RIDEALONG_PASSWORD")
+        from_file = self.optional("password_file", read)
+        if ours and from_file and ours != from_file and not self._flags.get("password_file"):
+            raise BadSettings("RIDEALONG_PASSWORD and RIDEALONG_PASSWORD_FILE differ. Set one.")
+        if password := from_file or ours:
+            return password
+        if file := self.environ.get("RESTIC_PASSWORD_FILE"):
+            try:
+                return read(file)
+            except BadSettings as error:
+                raise BadSettings(f"RESTIC_PASSWORD_FILE: {error}.") from None
+        if password := variable("RESTIC_PASSWORD"):
+            return password
+        raise BadSettings(
+            "No password is set. Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE, and keep a "
+            "copy: the data cannot be read without it."
+        )
+
+    def remote(self, *, head_only: bool = False, most_patience_s: float | None = None) -> Remote:
+        url, layout = self.store_url(), Layout(self.name())
+        password = b"" if head_only else self.password()
+        patience_s = self._duration("store_timeout", 1)
+        patience_s = min(patience_s, most_patience_s or patience_s)
+        store = open_store(url, timeout_s=max(2.0, patience_s / 2))
+        return Remote(store, layout, Clock(), patience_s, password)
+
+    def state_dir(self) -> Path:
+        if given := self.optional("state_dir", values.path):
+            return Path(given)
+        if self.in_pod:
+            raise BadSettings(
+                "RIDEALONG_STATE_DIR must be set in a pod. Mount a volume there that lives as "
+                "long as the data, in both ridealong containers."
+            )
+        volumes = sorted((v.name, v.path) for v in self.get("volumes", values.volumes))
+        identity = repr((str(self.store_url()), self.name(), volumes)).encode()
+        home = self.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return Path(home, "ridealong", hashlib.sha256(identity).hexdigest()[:16]).absolute()
+
+    def listen(self) -> tuple[str, int] | None:
+        return self.get("listen", values.address)
+
+    def config(self) -> Config:
+        self.get("engine", values.choice("restic"))
+        self.listen()
+        url, _, volumes = self.store_url(), self.name(), self.get("volumes", values.volumes)
+        config = Config(
+            volumes=volumes,
+            excludes=self.optional("exclude", lambda t: Excludes(values.items(t))) or Excludes(),
+            state_dir=self.state_dir(),
+            owner=self.optional("owner", shown),
+            window_s=self._duration("window", 1),
+            lease_ttl_s=self._duration("lease_ttl", 1),
+            wait_s=self._duration("wait", 0),
+            stop_timeout_s=self._duration("stop_timeout", 0),
+            on_empty=self.get("on_empty", values.choice("start", "fail")),
+            on_unknown_data=self.get("on_unknown_data", values.choice("fail", "disk", "snapshot")),
+            on_fenced=self.get("on_fenced", values.choice("stop", "continue")),
+            consistency=self.get("consistency", values.choice("auto", "strict", "off")),
+            drop_volumes=frozenset(self.optional("drop_volumes", values.items) or ()),
+            allow_empty=self.get("allow_empty", values.boolean),
+            in_pod=self.in_pod,
+        )
+        if both := config.drop_volumes & {volume.name for volume in volumes}:
+            raise BadSettings(
+                f"{min(both)} is in RIDEALONG_VOLUMES and RIDEALONG_DROP_VOLUMES. Pick one."
+            )
+        _refuse_overlaps(volumes, config.state_dir, url)
+        return config
+
+
+def _refuse_overlaps(volumes: tuple[Volume, ...], state_dir: Path, url: StoreUrl) -> None:
+    """A volume would save whatever lies inside it, and a restore would wipe that."""
+    folders = [(f"volume {v.name} of RIDEALONG_VOLUMES", Path(v.real)) for v in volumes]
+    others = [("the state folder, RIDEALONG_STATE_DIR", state_dir.resolve())]
+    if url.scheme == "file":
+        others.append(("the store, RIDEALONG_STORE", Path(url.bucket).resolve()))
+    pairs = [*itertools.permutations(folders, 2), *itertools.product(others, folders)]
+    for (inner, inner_path), (outer, outer_path) in pairs:
+        if inner_path.is_relative_to(outer_path):
+            raise BadSettings(
+                f"{shown(inner_path)} ({inner}) is inside {shown(outer_path)} ({outer}). "
+                "Give each a folder of its own."
+            )

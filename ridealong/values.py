@@ -1,0 +1,97 @@
+"""Single values as people type them. Each parser raises BadSettings with what it wanted."""
+
+import os
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import TypeVar
+
+from backends.errors import BadSettings
+from snapshots.catalog import VOLUME_NAME
+from snapshots.disk.volume import Volume
+
+T = TypeVar("T", bound=str)
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_TERM = rf"({_NUMBER})\s*(ms|s|m|h|d)\s*"
+_LONGEST_S = 365 * 86400
+
+
+def duration(text: str, least_s: float = 0) -> float:
+    if re.fullmatch(_NUMBER, text, re.ASCII):
+        seconds = float(text)
+    elif re.fullmatch(f"(?:{_TERM})+", text, re.ASCII):
+        seconds = sum(float(n) * _UNITS[unit] for n, unit in re.findall(_TERM, text))
+    else:
+        raise BadSettings(f"{text!r} is not a duration; write it as 30, 30s, 1m30s or 2h")
+    if not least_s <= seconds <= _LONGEST_S:
+        raise BadSettings(f"{text!r} is out of range; use {least_s:g}s to 365d")
+    return seconds
+
+
+def choice(*allowed: T) -> Callable[[str], T]:
+    def parse(text: str) -> T:
+        for option in allowed:
+            if text.lower() == option:
+                return option
+        raise BadSettings(f"{text!r} is not one of {', '.join(allowed)}")
+
+    return parse
+
+
+def boolean(text: str) -> bool:
+    yes, no = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+    return choice(*yes, *no)(text) in yes
+
+
+def items(text: str) -> list[str]:
+    """Split at commas and line ends. `\\,` is a comma."""
+    parts = (part.strip() for part in re.split(r"(?<!\\),|\r?\n", text))
+    return [part.replace("\\,", ",") for part in parts if part]
+
+
+def path(text: str) -> str:
+    if not text.isprintable():
+        raise BadSettings(f"{text!r} is not printable UTF-8; pick another path")
+    return "/" + os.path.abspath(os.path.expanduser(text)).lstrip("/")
+
+
+def volumes(text: str) -> tuple[Volume, ...]:
+    parts = items(text)
+    found: dict[str, Volume] = {}
+    for part in parts:
+        name, equals, folder = (piece.strip() for piece in part.partition("="))
+        if not equals or "/" in name:
+            # A lone volume keeps its name wherever it is mounted.
+            name, folder = "data" if len(parts) == 1 else os.path.basename(path(part)), part
+        if not re.fullmatch(VOLUME_NAME, name) or not folder:
+            raise BadSettings(f"{part!r} is not NAME=PATH with a name of letters, digits and . _ -")
+        if name in found:
+            raise BadSettings(f"two volumes are named {name!r}; write each as NAME=PATH")
+        found[name] = Volume(name, path(folder))
+    if not found:
+        raise BadSettings("it names no folder; write /data, or db=/var/lib/db,files=/srv/files")
+    return tuple(found.values())
+
+
+def address(text: str) -> tuple[str, int] | None:
+    if text.lower() == "off":
+        return None
+    match = re.fullmatch(r"(?:\[([^\]]+)\]:|([^:/\s]*):)?(\d{1,5})", text, re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise BadSettings(f"{text!r} is not an address; write 127.0.0.1:9477, :9477 or off")
+    return match[1] or ("127.0.0.1" if match[2] is None else match[2]), int(match[3])
+
+
+def id_or_time(text: str) -> str | datetime:
+    text = text.strip()
+    if re.fullmatch("[0-9a-fA-F]{4,64}", text):
+        return text.lower()
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise BadSettings(
+            f"{text!r} is neither a commit's id nor a time such as 2030-01-31T12:00:00Z"
+        ) from None
+    return time if time.tzinfo else time.astimezone()
