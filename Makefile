@@ -20,7 +20,7 @@ demo:
 
 test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio
+	@.venv/bin/python scripts/tools.py restic minio git
 	$(RUN) pytest -n 3 $(ARGS)
 
 lint:

@@ -17,7 +17,12 @@ from snapshots.errors import from_os_error
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
+)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Command = Callable[..., int | None]
 
@@ -54,9 +59,8 @@ def _parameter(option: Option) -> inspect.Parameter:
     flag = typer.Option(
         option.flag,
         metavar=option.form or None,
-        help=f"{option.help} (`{option.variable}`{default})",
+        help=f"{option.help} [{option.variable}{default}]",
         show_default=False,
-        rich_help_panel="Settings",
     )
     kind: Any = Annotated[str | None, flag] if option.form else Annotated[bool | None, flag]
     return inspect.Parameter(
@@ -102,7 +106,9 @@ def demo(settings: Settings) -> None:
 @command(*STORE, *NODE, *PROTECTION, allow_interspersed_args=False)
 def run(
     settings: Settings,
-    cmd: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The app to run.")],
+    cmd: Annotated[
+        list[str], typer.Argument(metavar="CMD", help="The app and its arguments, after --.")
+    ],
 ) -> int:
     """Restore, run a command while saving its folders, then save and release.
 

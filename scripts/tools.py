@@ -28,6 +28,7 @@ class Tool:
 
 KNOWN = {
     "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
+    "git": Tool("git", "--version", r"git version (\d+)\.(\d+)", (2, 28)),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import servers
 
-pytest.register_assert_rewrite("tests.contract.calls")
+pytest.register_assert_rewrite("tests.contract.calls", "tests.support.pods")
 
 _AMBIENT = (
     "API_ENDPOINT_OVERRIDE",

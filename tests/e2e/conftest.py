@@ -1,0 +1,39 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.support.pods import Site
+from tests.support.proxy import FaultProxy
+
+_SCHEMES = {"minio": "s3", "moto": "s3", "gcs": "gs", "bare_gcs": "gs", "file": "file"}
+
+
+def on(*stores):
+    """Tests run on MinIO and moto, unless this names other stores."""
+    return pytest.mark.parametrize("site", stores, indirect=True)
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "site" in metafunc.fixturenames and all(mark.args[0] != "site" for mark in marks):
+        metafunc.parametrize("site", ["minio", "moto"], indirect=True)
+
+
+@pytest.fixture
+def site(request, tmp_path):
+    server = None if request.param == "file" else request.getfixturevalue(request.param)
+    with closing(Site(tmp_path, server, _SCHEMES[request.param])) as site:
+        yield site
+
+
+@pytest.fixture
+def faulty(site):
+    """Route a pod through a proxy of its own, and return the proxy."""
+    with ExitStack() as stack:
+
+        def route(pod):
+            proxy = stack.enter_context(FaultProxy(site.server.endpoint))
+            pod.env["AWS_ENDPOINT_URL"] = proxy.endpoint
+            return proxy
+
+        yield route
