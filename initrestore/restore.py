@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from backends.errors import RidealongError, StoreUnavailable
 from initrestore.acquire import Acquired, acquire
 from initrestore.plan import Plan
-from snapshots.catalog import Commit
+from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
-from snapshots.disk.changes import Baseline
+from snapshots.disk.changes import Baseline, Hints
 from snapshots.disk.scan import scan
 from snapshots.disk.state import Arrival, StateFolder
 from snapshots.head import Head
@@ -124,16 +124,17 @@ class _Restore:
 
     def _commit(self) -> Commit:
         newest = self._newest() if self.lease.head.commit else None
-        return self.saver.commit(
+        commit, _ = self.saver.commit(
             self.history,
             self.lease,
-            self.saver.survey(set(), newest, folder_times=True),
+            self.saver.survey(Hints(), newest, thorough=True, folder_times=True),
             describe=lambda head, _: replace(head, fallback=None),
         )
+        return commit
 
     def _restore(self) -> Commit:
         if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN):
-            self.saver.rescue(self.history.keyring, trust_history=self.plan is Plan.REPLACE)
+            self._rescue()
         commit = self._choose()
         log.info(
             "Restoring commit %s of %s: %s.",
@@ -155,6 +156,15 @@ class _Restore:
         self.saver.sync_disks()
         self.state.update(partial=False)
         return commit
+
+    def _rescue(self) -> None:
+        catalog, record = self.history.catalog(self.lease.head), self.disk.record
+        power_cut = not record.clean and record.boot_id != self.disk.boot_id
+        # Such a disk is the only other copy of the newest commit, which may prove damaged.
+        irreplaceable = power_cut and record.commit == catalog.commits[-1].id
+        if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN:
+            catalog = Catalog()
+        self.saver.rescue(self.history.keyring, catalog, Hints())
 
     def _choose(self) -> Commit:
         catalog = self.history.catalog(self.lease.head)

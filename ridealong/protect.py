@@ -82,8 +82,8 @@ def run(settings: Settings, command: Sequence[str]) -> int:
         app = App(command, env | {"RIDEALONG_STATE_DIR": str(config.state_dir)}, state.lock_fd)
         protector = Protector(*node, logs.progress_lines, stop_app=app.stop)
 
-        def pass_on(number: int, from_terminal: bool) -> None:
-            if not (from_terminal and app.started):  # a terminal has told the app itself
+        def pass_on(number: int, app_got_it_too: bool) -> None:
+            if not (app_got_it_too and app.started):
                 app.send(number)
 
         def attend() -> None:

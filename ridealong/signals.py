@@ -1,5 +1,6 @@
 """How each kind of command takes signals. SIGTERM and SIGINT start out blocked."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Collection
@@ -25,7 +26,9 @@ def raise_on_stop() -> None:
 
 
 def listen(numbers: Collection[signal.Signals], handle: Callable[[int, bool], None]) -> None:
-    """Call `handle(number, from_terminal)` on a thread. Threads started later inherit this."""
+    """Call `handle(number, children_got_it_too)` on a thread. Later threads inherit the mask."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers = {*numbers} - {signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     for number in numbers:
         # For one that lands on a thread from before.
@@ -34,6 +37,8 @@ def listen(numbers: Collection[signal.Signals], handle: Callable[[int, bool], No
     def wait() -> None:
         while True:
             info = signal.sigwaitinfo(numbers)
-            handle(info.si_signo, info.si_code > 0)
+            # A terminal signals its whole foreground group, but a hangup only the session leader.
+            ours_alone = info.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+            handle(info.si_signo, info.si_code > 0 and not ours_alone)
 
     threading.Thread(target=wait, name="signals", daemon=True).start()

@@ -203,7 +203,12 @@ class Protector:
             self._stand_down()
             return
         due_at = 0.0 if self._flushes or self._failures else self._tracker.due_at()
-        if self._rest_until(max(due_at, self._not_before)):
+        due_at = max(due_at, self._not_before)
+        if not self._failures and max(self._tracker.glance_at(), self._clock.monotonic()) < due_at:
+            if not self._rest_until(self._tracker.glance_at()):
+                self._attempt(self._tracker.glance)
+            return
+        if self._rest_until(due_at):
             return
         if self._flushes or self._failures or self._tracker.exposure.unsaved_since is not None:
             force = any(flush.force for flush in self._flushes)
@@ -286,8 +291,7 @@ class Protector:
         if isinstance(error, Fenced):
             self._state.note(fenced=True)
         if isinstance(error, Fenced | VolumeChanged | NotConsistent | HeadMissing | Damaged):
-            sound = not isinstance(error, HeadMissing | Damaged)
-            insist(lambda: self._tracker.rescue(trust_history=sound))
+            insist(lambda: self._tracker.rescue(trust_history=not isinstance(error, Damaged)))
         if not isinstance(error, Fenced | StoreUnavailable | HeadMissing):
             self._release(clean, max(0.0, give_up_at - self._clock.monotonic()))
         if error:

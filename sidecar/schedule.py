@@ -15,6 +15,10 @@ def scan_delay_s(window_s: float, scan_s: float, events_trusted: bool) -> float:
     return max(window_s / 2, _SCAN_REST * scan_s) if events_trusted else max(window_s / 4, scan_s)
 
 
+def glance_delay_s(window_s: float, glance_s: float, unsaved: bool) -> float:
+    return max(min(window_s / 4, 1.0) if unsaved else window_s / 4, _SCAN_REST * glance_s)
+
+
 def retry_delay_s(window_s: float, failures: int) -> float:
     return min(0.1 * 2.0 ** min(failures, 10), max(1.0, min(window_s / 4, 10.0)))
 

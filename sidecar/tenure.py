@@ -1,14 +1,15 @@
 """A sidecar's hold on the name: it continues the epoch that `restore` began, and no other."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from snapshots import keys, linux
-from snapshots.catalog import Commit
+from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
 from snapshots.disk.state import Record, StateFolder
-from snapshots.errors import Damaged, NotRestored, shown
+from snapshots.errors import Damaged, HeadMissing, NewerFormat, NotRestored, shown
 from snapshots.head import Head
 from snapshots.history import History
 from snapshots.lease import Lease
@@ -59,7 +60,10 @@ class Tenure:
 
         def hold(head: Head) -> Head:
             if not head.commit or head.commit.id not in (record.commit, record.pending):
-                lease.give_up("a copy of its state folder has committed in the same epoch")
+                lease.give_up(
+                    "the newest commit is not this disk's, so the store went back in time or "
+                    "the state folder was copied"
+                )
                 lease.check()
             terms = replace(head.lease, released=False, ttl_s=self._config.lease_ttl_s)
             return report(replace(head, lease=terms, clean=False))
@@ -73,6 +77,15 @@ class Tenure:
         if self.history and self.lease:
             return self.history.catalog(self.lease.head).commits[-1]
         return None
+
+    def saved(self) -> Catalog:
+        """What the store still holds of this disk's history: nothing, if that cannot be shown."""
+        with suppress(HeadMissing, Damaged, NewerFormat):
+            seen = self._remote.read_head()
+            if seen and seen.head.has_history and seen.head.history == self._state.record.history:
+                self.history = self.history or History.open(self._remote, seen.head.history)
+                return self.history.current_catalog(seen.head)
+        return Catalog()
 
     def keyring(self) -> keys.Keyring:
         """For a rescue, which must work even if the history is gone."""

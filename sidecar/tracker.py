@@ -13,10 +13,11 @@ from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
 from sidecar.tenure import Tenure
 from sidecar.watcher import Watcher
-from snapshots.catalog import Commit
+from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
-from snapshots.disk.changes import Survey
-from snapshots.disk.scan import Key
+from snapshots.disk import content
+from snapshots.disk.changes import Hints, Survey
+from snapshots.errors import NotConsistent
 from snapshots.head import Head
 from snapshots.saver import Saver
 
@@ -43,10 +44,14 @@ class Tracker:
         self._wake = wake
         self._on_look = on_look
         self._watcher = Watcher(config.volumes, config.excludes, self._on_change)
-        self._written: set[Key] = set()
+        self._written: Hints = {}
         self._save_times_s: deque[float] = deque([1.0], maxlen=4)
         self._scan_s = 0.0
         self._scanned_at = 0.0
+        self._glance_s = 0.0
+        self._glanced_at = 0.0
+        self._glances_empty = 0
+        self._thorough_next = True
         self._resumed = False
         self.exposure = Exposure(clock.monotonic())
         self.missed_changes = 0
@@ -64,12 +69,29 @@ class Tracker:
 
     def due_at(self) -> float:
         window_s, since = self._config.window_s, self.exposure.unsaved_since
-        if not self._resumed:
+        if not self._resumed or self._glances_empty > 1:
             return 0.0
         if since is not None:
             return since + schedule.save_delay_s(window_s, max(self._save_times_s))
         trusted = self._events_trusted()
         return self._scanned_at + schedule.scan_delay_s(window_s, self._scan_s, trusted)
+
+    def glance_at(self) -> float:
+        unsaved = self.exposure.unsaved_since is not None
+        delay_s = schedule.glance_delay_s(self._config.window_s, self._glance_s, unsaved)
+        return self._glanced_at + delay_s
+
+    def glance(self) -> None:
+        """The checks that cannot wait for the next scan, and need none."""
+        began, baseline = self._clock.monotonic(), self._saver.baseline
+        if self.exposure.unsaved_since is not None:
+            # Twice running, since an app may delete its only file just to write it again.
+            emptied = self._saver.looks_emptied(self._tenure.newest())
+            self._glances_empty = self._glances_empty + 1 if emptied else 0
+        elif baseline and content.mapped_files(baseline.entries) - baseline.mapped:
+            self.exposure.touch(self._glanced_at)
+        self._glanced_at = self._clock.monotonic()
+        self._glance_s = self._glanced_at - began
 
     def safe_as_of(self) -> datetime:
         since = self.exposure.at_risk_since
@@ -101,26 +123,30 @@ class Tracker:
         else:
             self._conditions.clear("watch")
 
-    def _survey(self, *, folder_times: bool) -> tuple[float, Survey]:
+    def _survey(self, *, thorough: bool, folder_times: bool) -> tuple[float, Survey]:
         self.watch()
         self.exposure.begin()
-        began = self._clock.monotonic()
+        began, self._glances_empty = self._clock.monotonic(), 0
         self._written |= self._watcher.take()
-        survey = self._saver.survey(self._written, self._tenure.newest(), folder_times=folder_times)
-        self._written &= survey.listing.entries.keys()
-        self._scanned_at = self._clock.monotonic()
+        survey = self._saver.survey(
+            self._written, self._tenure.newest(), thorough=thorough, folder_times=folder_times
+        )
+        self._written = {k: v for k, v in self._written.items() if k in survey.listing.entries}
+        self._scanned_at = self._glanced_at = self._clock.monotonic()
         self._scan_s = self._scanned_at - began
         self._on_look()
+        if not survey.unsaved:
+            self._saver.note_handles(survey)
+            self._written.clear()
+            self.exposure.settle(began, still_moving=False)
         return began, survey
 
     def poll(self) -> None:
         """Check by stat that the silence of the watcher is true. The store is not asked."""
         trusted = self._events_trusted()
-        began, survey = self._survey(folder_times=not self._config.excludes.custom)
-        if not survey.unsaved:
-            self._written.clear()
-            self.exposure.settle(began, still_moving=False)
-        elif not trusted or self.exposure.unsaved_since is None:
+        _, survey = self._survey(thorough=True, folder_times=not self._config.excludes.custom)
+        self._thorough_next = survey.unsaved
+        if survey.unsaved and (not trusted or self.exposure.unsaved_since is None):
             self.exposure.found_unannounced()
             if trusted:
                 self.missed_changes += 1
@@ -138,10 +164,10 @@ class Tracker:
             self._watcher.distrust()
         announced = self.exposure.unsaved_since is not None
         folder_times = exact or announced or not self._config.excludes.custom
-        began, survey = self._survey(folder_times=folder_times)
+        thorough = promised or self._thorough_next
+        began, survey = self._survey(thorough=thorough, folder_times=folder_times)
         if not survey.unsaved:
-            self._written.clear()
-            self.exposure.settle(began, still_moving=False)
+            self._thorough_next = False
             return None
         if self.exposure.unsaved_since is None:
             self.exposure.found_unannounced()
@@ -159,7 +185,7 @@ class Tracker:
                 return replace(self.report(head), fallback=fallback)
             return replace(self.report(head), fallback=None, safe_as_of=self._wall_time(began))
 
-        commit = self._saver.commit(
+        commit, complete = self._saver.commit(
             history,
             lease,
             survey,
@@ -168,10 +194,16 @@ class Tracker:
             promised=promised,
         )
         self._written.clear()
+        self._thorough_next = False
         fuzzy = commit.consistency == "fuzzy"
         self.exposure.settle(began, still_moving=fuzzy, passed_over=fuzzy and bool(fallback))
         self._save_times_s.append(self._clock.monotonic() - started)
         self._announce(commit, len(survey.changed))
+        if promised and not complete:
+            raise NotConsistent(
+                "Files kept being renamed during the snapshot, so it may lack some. "
+                "Let the app rest."
+            )
         return commit
 
     def _resume(self, head: Head) -> None:
@@ -203,5 +235,6 @@ class Tracker:
 
     def rescue(self, *, trust_history: bool = True) -> None:
         self._written |= self._watcher.take()
-        self._saver.rescue(self._tenure.keyring(), self._written, trust_history=trust_history)
+        saved = self._tenure.saved() if trust_history else Catalog()
+        self._saver.rescue(self._tenure.keyring(), saved, self._written)
         self._written.clear()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from watchdog import events
 from watchdog.observers.inotify import InotifyObserver
 
+from snapshots.disk.changes import Hints
 from snapshots.disk.excludes import Excludes
 from snapshots.disk.scan import Key
 from snapshots.disk.volume import Volume
@@ -39,7 +40,7 @@ class Watcher:
         self._observer: InotifyObserver | None = None
         self._alarm = _Alarm(self._lose_track)
         self._lock = threading.Lock()
-        self._written: set[Key] = set()
+        self._written: Hints = {}
         self._renew = True
         self.modified = False  # some file's content, since `take`
         self.problem: str | None = None
@@ -80,10 +81,10 @@ class Watcher:
         _WATCHDOG_LOG.removeHandler(self._alarm)
         _stop(self._observer)
 
-    def take(self) -> set[Key]:
+    def take(self) -> Hints:
         """The files written since the last call."""
         with self._lock:
-            written, self._written, self.modified = self._written, set(), False
+            written, self._written, self.modified = self._written, {}, False
         return written
 
     def _lose_track(self) -> None:
@@ -100,8 +101,8 @@ class Watcher:
         if isinstance(event, events.FileModifiedEvent | events.FileClosedEvent):
             with self._lock:
                 self.modified |= isinstance(event, events.FileModifiedEvent)
-                if len(self._written) < _MOST_WRITTEN:
-                    self._written.add(keys[0])
+                if len(self._written) < _MOST_WRITTEN or keys[0] in self._written:
+                    self._written[keys[0]] = isinstance(event, events.FileClosedEvent)
         self._on_change()
 
 

@@ -1,15 +1,15 @@
 """Turning the volumes into a restic snapshot, and finding out whether they held still."""
 
 import os
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from backends.clock import Clock
 from snapshots.config import Config
 from snapshots.disk import changes, content
-from snapshots.disk.changes import Baseline, Survey
-from snapshots.disk.scan import Key, Listing
+from snapshots.disk.changes import Baseline, Hints, Survey
+from snapshots.disk.scan import Listing
 from snapshots.errors import unreadable
 from snapshots.progress import Progress
 from snapshots.restic.backup import Parent, backup
@@ -24,6 +24,7 @@ class Captured:
     time: datetime  # every write before this is in it
     baseline: Baseline
     listing: Listing
+    complete: bool = True  # False if a file that was renamed meanwhile may be missing
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,15 @@ class Camera:
     look: Callable[[], Listing]  # scans, and raises if the volumes must not be saved
     baseline: Baseline | None
 
-    def survey(self, written: Set[Key], *, folder_times: bool = True) -> Survey:
+    def survey(self, hints: Hints, *, thorough: bool, folder_times: bool) -> Survey:
         listing = self.look()
         return changes.survey(
             self.baseline,
             listing,
-            written,
-            content.mapped_files(listing),
+            hints,
+            content.mapped_files(listing.entries),
             lambda key: content.digest(listing.path(key)),
+            thorough=thorough,
             folder_times=folder_times,
         )
 
@@ -62,12 +64,15 @@ class Camera:
         saved = self.baseline.entries if self.baseline else {}
         for tries_left in reversed(range(_TRIES_WHILE_FILES_MOVE)):
             captured = self._attempt(session, survey, parent_id, commit_id, disturbed)
-            slipped = changes.moved(survey.listing.entries, captured.listing.entries)
-            # Losing a file that was saved before would lose more than the window.
-            if not tries_left or not (slipped if promised else slipped & saved.keys()):
-                break
-            survey = self.survey(survey.digests.keys())
-        return captured
+            slips = changes.slips(survey.listing.entries, captured.listing.entries)
+            doubts = slips.renamed | (slips.replaced if promised else slips.reworked)
+            # Missing a file that was saved before would lose more than the window.
+            if not doubts & saved.keys() and not (promised and slips.renamed | slips.reworked):
+                return captured
+            if tries_left:
+                hints = {key: key not in survey.held_open for key in survey.digests}
+                survey = self.survey(hints, thorough=promised, folder_times=True)
+        return replace(captured, complete=not slips.renamed)
 
     def _attempt(
         self,
@@ -85,7 +90,7 @@ class Camera:
             result = backup(session, before, self.config.excludes, parent, advance)
 
         after = self.look()
-        mapped = content.mapped_files(after)
+        mapped = content.mapped_files(after.entries)
         # Excluded files may come and go in a folder without the snapshot being torn.
         folder_times = not self.config.excludes.custom
         doubted = changes.differences(before.entries, after.entries, folder_times=folder_times)
@@ -102,6 +107,7 @@ class Camera:
             fuzzy=bool(doubted) or result.vanished or disturbed(),
             doubted=doubted,
             mapped=mapped,
+            held_open=survey.held_open,
             digests={key: digest for key, digest in digests.items() if key not in doubted},
         )
         return Captured(result.restic_id, time, baseline, after)

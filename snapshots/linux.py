@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import struct
 from pathlib import Path
@@ -21,6 +22,13 @@ def boot_id() -> str:
 def has_capability(bit: int) -> bool:
     status = Path("/proc/self/status").read_text()
     return bool(int(status.split("CapEff:")[1].split()[0], 16) >> bit & 1)
+
+
+def mount_points() -> set[bytes]:
+    """os.path.ismount misses a bind mount from the same file system."""
+    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    escape = re.compile(rb"\\([0-7]{3})")
+    return {escape.sub(lambda m: bytes([int(m[1], 8)]), line.split(b" ")[4]) for line in lines}
 
 
 def birth_time_ns(path: str) -> int | None:

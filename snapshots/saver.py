@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from msgspec.structs import replace
 
 from backends.errors import RidealongError, StoreUnavailable
 from snapshots import linux
 from snapshots.capture import Camera, Captured
-from snapshots.catalog import Commit
+from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
 from snapshots.disk import changes
-from snapshots.disk.changes import Survey
-from snapshots.disk.scan import Key, Listing, scan
+from snapshots.disk.changes import Hints, Survey
+from snapshots.disk.scan import Listing, scan
 from snapshots.disk.state import StateFolder
 from snapshots.errors import NotConsistent, VolumeChanged, shown
 from snapshots.head import Head
@@ -89,14 +91,24 @@ class Saver:
         self._state.note(volumes=found)
         self._may_be_empty = True
 
-    def survey(self, written: Set[Key], newest: Commit | None, *, folder_times: bool) -> Survey:
+    def survey(
+        self, hints: Hints, newest: Commit | None, *, thorough: bool, folder_times: bool
+    ) -> Survey:
         """What is unsaved, given the history's newest commit."""
         filled = self._filled(newest)
-        survey = self._guarded(filled).survey(written, folder_times=folder_times)
+        survey = self._guarded(filled).survey(hints, thorough=thorough, folder_times=folder_times)
         if not survey.unsaved and self.baseline and newest and self.baseline.commit == newest.id:
             self._may_be_empty = False
             return survey
         return changes.as_unsaved(survey)
+
+    def looks_emptied(self, newest: Commit | None) -> bool:
+        """Cheap enough to ask between saves, before an app can refill the volume."""
+        filled = () if self._config.allow_empty else self._filled(newest)
+        with suppress(OSError):
+            excludes = self._config.excludes
+            return any(v.name in filled and v.is_empty(excludes) for v in self._config.volumes)
+        return False
 
     def _filled(self, newest: Commit | None) -> set[str]:
         names = {volume.name for volume in self._config.volumes}
@@ -111,8 +123,11 @@ class Saver:
         describe: Callable[[Head, Commit], Head],
         disturbed: Callable[[], bool] = lambda: False,
         promised: bool = True,
-    ) -> Commit:
-        """`describe` fills in what the head says about the commit, in the same swap."""
+    ) -> tuple[Commit, bool]:
+        """Returns the commit, and whether it is sure to lack no file that was renamed.
+
+        `describe` fills in what the head says about the commit, in the same swap.
+        """
         catalog = history.catalog(lease.head)
         parent = catalog.find(self.baseline.commit) if self.baseline else None
         camera = self._guarded(self._filled(catalog.commits[-1] if catalog.commits else None))
@@ -137,25 +152,28 @@ class Saver:
         self._state.note(commit=commit.id, pending=None)
         self._may_be_empty = False
         self.adopt(captured.baseline)
-        return commit
+        return commit, captured.complete
+
+    def note_handles(self, survey: Survey) -> None:
+        """Files may be opened, mapped and closed with nothing to save."""
+        old = self.baseline
+        if old and (old.mapped, old.held_open) != (survey.mapped, survey.held_open):
+            self.adopt(replace(old, mapped=survey.mapped, held_open=survey.held_open))
 
     def adopt(self, baseline: changes.Baseline) -> None:
         self.baseline = baseline
         self._state.store_baseline(baseline)
 
-    def rescue(
-        self, keyring: Keyring, written: Set[Key] = frozenset(), *, trust_history: bool = True
-    ) -> Commit | None:
-        """Save the volumes apart from the history, if they hold anything that is saved nowhere."""
+    def rescue(self, keyring: Keyring, saved: Catalog, hints: Hints) -> Commit | None:
+        """Save the volumes apart from the history, unless `saved` or a rescue has it all."""
         volumes = [volume for volume in self._config.volumes if volume.identity()]
         camera = self._camera(lambda: scan(volumes, self._config.excludes))
-        survey = camera.survey(written, folder_times=False)
-        record = self._state.record
-        in_history = trust_history and self.baseline and self.baseline.commit == record.commit
+        survey = camera.survey(hints, thorough=True, folder_times=False)
+        in_history = self.baseline and saved.find(self.baseline.commit)
         if (in_history and not survey.adds_anything) or survey.listing.is_empty:
             return None
-        fingerprint = survey.fingerprint()
-        if trust_history and fingerprint == record.rescued:
+        fingerprint = f"{keyring.key_id[:16]}:{survey.fingerprint()}"
+        if fingerprint == self._state.record.rescued:
             return None
         self._rescue = self._rescue or Rescue(self._remote, keyring)
         with _undone_on_failure(self._rescue.begin()) as transaction:

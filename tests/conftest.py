@@ -36,6 +36,9 @@ def pytest_configure():
     )
     # So that pytest also works when it is run directly, after a first `make test`.
     tools = Path(__file__).parent.parent / ".tools" / "bin"
+    # Hundreds of processes start, and would each compile the SDKs if Python may not cache them.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(tools.parent / "pycache")
     os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 

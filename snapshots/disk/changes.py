@@ -17,6 +17,10 @@ from snapshots.disk.scan import Entry, Key, Listing
 Entries = Mapping[Key, Entry]
 
 
+Hints = dict[Key, bool]
+"""Files that events say were written, and whether the last such event was a close."""
+
+
 class Baseline(Struct, frozen=True):
     """The stat cache: the volumes as they stood just after `commit` was made or restored."""
 
@@ -26,6 +30,7 @@ class Baseline(Struct, frozen=True):
     fuzzy: bool = False
     doubted: set[Key] = field(default_factory=set)  # may differ from what was saved
     mapped: set[Key] = field(default_factory=set)
+    held_open: set[Key] = field(default_factory=set)  # so maybe mapped where /proc cannot tell
     digests: dict[Key, bytes] = field(default_factory=dict)  # known to match what was saved
 
 
@@ -35,6 +40,7 @@ class Survey:
     changed: Set[Key]
     reread: Set[Key]
     mapped: set[Key]
+    held_open: set[Key]
     digests: dict[Key, bytes]
     unsaved: bool
 
@@ -74,18 +80,25 @@ def _only_names_moved(was: Entry, now: Entry) -> bool:
 def survey(
     baseline: Baseline | None,
     listing: Listing,
-    written: Set[Key],
+    hints: Hints,
     mapped: set[Key],
     digest: Callable[[Key], bytes],
     *,
+    thorough: bool,
     folder_times: bool,
 ) -> Survey:
-    """`written` are the files that events say were modified, or closed after writing."""
+    """Only a `thorough` one reads the files that are held open and show no sign of change."""
     old = baseline or Baseline("", {})
     now = listing.entries
     changed = differences(old.entries, now, folder_times=folder_times)
-    suspects = {k for k in {*written, *mapped, *old.mapped} if k in now and now[k].is_file}
-    digests = {key: digest(key) for key in suspects if key in mapped or key not in changed}
+    held_open = _held_open(old, now, changed, hints)
+    suspects = {*hints, *mapped, *old.mapped, *(held_open if thorough else held_open & changed)}
+    suspects = {key for key in suspects if key in now and now[key].is_file}
+    digests = {
+        key: digest(key)
+        for key in suspects
+        if key in mapped or key in held_open or key not in changed
+    }
     doubted = {key for key in old.doubted if key in now} | {
         key for key in suspects - changed if digests[key] != old.digests.get(key)
     }
@@ -94,7 +107,18 @@ def survey(
         doubted = {key for key, entry in now.items() if entry.inode in inodes}
     changed |= doubted
     reread = {key for key in changed if _restic_would_skip(old, key, now.get(key))}
-    return Survey(listing, changed, reread, mapped, digests, bool(changed) or old.fuzzy)
+    return Survey(listing, changed, reread, mapped, held_open, digests, bool(changed) or old.fuzzy)
+
+
+def _held_open(old: Baseline, now: Entries, changed: Set[Key], hints: Hints) -> set[Key]:
+    """Files that were written, with or without an event, and have not been closed since."""
+    inodes = {old.entries[key].inode for key in old.held_open if key in old.entries}
+    found = {key for key, closed in hints.items() if not closed} | (old.held_open - changed)
+    for key in changed & now.keys():
+        was, entry = old.entries.get(key), now[key]
+        if entry.inode in inodes or (was and was.inode == entry.inode and was.looks != entry.looks):
+            found.add(key)
+    return {key for key in found if key in now and now[key].is_file and not hints.get(key)}
 
 
 def _restic_would_skip(baseline: Baseline, key: Key, now: Entry | None) -> bool:
@@ -104,16 +128,27 @@ def _restic_would_skip(baseline: Baseline, key: Key, now: Entry | None) -> bool:
     return was.looks == now.looks if baseline.restored else was == now
 
 
-def moved(before: Entries, after: Entries) -> set[Key]:
-    """Files that went to another name meanwhile. A walk can miss them in both places."""
-    arrived = {(e.inode, e.looks) for key, e in after.items() if before.get(key) != e}
-    return {
-        key
-        for key, entry in before.items()
-        if entry.is_file
-        and (entry.inode, entry.looks) in arrived
-        and (key not in after or after[key].inode != entry.inode)
-    }
+@dataclass(frozen=True)
+class Slips:
+    """Files that left their name during a walk, which can then miss them in both places."""
+
+    renamed: set[Key]  # they are elsewhere, unchanged
+    reworked: set[Key]  # their inode is elsewhere, which may also be mere reuse
+    replaced: set[Key]  # they are gone and other files came, as after a copy and a delete
+
+
+def slips(before: Entries, after: Entries) -> Slips:
+    def stayed(key: Key, entry: Entry, other: Entries) -> bool:
+        return key in other and other[key].inode == entry.inode
+
+    came = {e.inode: e for key, e in after.items() if e.is_file and not stayed(key, e, before)}
+    left = {key: e for key, e in before.items() if e.is_file and not stayed(key, e, after)}
+    gone = left.keys() - after.keys()
+    return Slips(
+        {key for key, e in left.items() if e.inode in came and came[e.inode].looks == e.looks},
+        {key for key in gone if left[key].inode in came},
+        gone if came else set(),
+    )
 
 
 def mostly_back(baseline: Baseline, listing: Listing, volume: str) -> bool:

@@ -3,16 +3,17 @@
 import os
 import re
 import stat
+from collections.abc import Mapping
 
 import xxhash
 
-from snapshots.disk.scan import Key, Listing
+from snapshots.disk.scan import Entry, Key
 from snapshots.errors import unreadable
 
 _SHARED_WRITABLE = re.compile(rb" .w.s [0-9a-f]+ \S+ (\d+) +(/.*)")
 
 
-def mapped_files(listing: Listing) -> set[Key]:
+def mapped_files(entries: Mapping[Key, Entry]) -> set[Key]:
     """Files that a process which we may inspect has mapped for writing."""
     mapped = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -26,7 +27,7 @@ def mapped_files(listing: Listing) -> set[Key]:
     inodes = {inode for inode, _ in mapped}
     return {
         key
-        for key, entry in listing.entries.items()
+        for key, entry in (entries.items() if inodes else ())
         if entry.inode in inodes and (entry.inode, os.path.basename(key)) in mapped
     }
 

@@ -2,35 +2,56 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from pathspec import GitIgnoreSpec
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from backends.errors import BadSettings
 
 LOST_AND_FOUND = b"lost+found"
 
+# pathspec also matches a path by the folders above it, which git does not do during a walk:
+# `*` then outranks a later `!dir/`. Ending both sides in a name that no file can have stops that.
+_END = "/\ud800"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    text: str
+    excludes: bool
+    folders_only: bool
+    pattern: GitIgnoreSpecPattern
+
+
+def _rule(text: str) -> _Rule:
+    body = text.removeprefix("!").removesuffix("/")
+    refusal = BadSettings(f"{text!r} is not a pattern; write it as in a .gitignore file")
+    if not body:
+        raise refusal
+    anchored = body if "/" in body else f"**/{body}"
+    try:
+        pattern = GitIgnoreSpecPattern(anchored + ("/*" if anchored.endswith("/**") else "") + _END)
+    except ValueError:
+        raise refusal from None
+    return _Rule(text, not text.startswith("!"), text.endswith("/"), pattern)
+
 
 class Excludes:
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self.custom = bool(patterns)
-        self.patterns = ("/lost+found", *patterns)
-        try:
-            # pathspec lets `a/**` match the folder itself; git matches only what is in it.
-            self._spec = GitIgnoreSpec.from_lines(
-                f"{p}/*" if p.endswith("/**") else f"{p}*/" if p.endswith("/**/") else p
-                for p in self.patterns
-            )
-        except ValueError as error:
-            raise BadSettings(f"{error}; write patterns as in a .gitignore file") from None
+        self.patterns = ("/lost+found", *(p for p in patterns if not p.startswith("#")))
+        self._last_first = [_rule(pattern) for pattern in reversed(self.patterns)]
 
     def match(self, relative: bytes, is_dir: bool) -> str | None:
         """The pattern that excludes an entry whose folder is not excluded."""
         if not self.custom:
             return self.patterns[0] if relative == LOST_AND_FOUND else None
         # To pathspec's expressions a newline can end a name; a NUL is just a character.
-        text = os.fsdecode(relative).replace("\n", "\0") + ("/" if is_dir else "")
-        result = self._spec.check_file(text)
-        return self.patterns[result.index] if result.include and result.index is not None else None
+        text = os.fsdecode(relative).replace("\n", "\0") + _END
+        for rule in self._last_first:
+            if (is_dir or not rule.folders_only) and rule.pattern.match_file(text):
+                return rule.text if rule.excludes else None
+        return None
 
     def matches(self, relative: bytes, is_dir: bool) -> bool:
         return self.match(relative, is_dir) is not None

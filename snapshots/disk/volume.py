@@ -43,6 +43,7 @@ class Volume:
     def wipe(self, excludes: Excludes) -> None:
         """Remove all but lost+found and excluded mounts, which are not this volume's data."""
         top = os.fsencode(self.real)
+        mounts = linux.mount_points()
         folders, pending = [], [top]
         while pending:
             folder = pending.pop()
@@ -50,7 +51,7 @@ class Volume:
             for path, is_dir in _children(folder):
                 relative = path[len(top) + 1 :]
                 if (relative == LOST_AND_FOUND and is_dir) or (
-                    os.path.ismount(path) and excludes.covers(relative, is_dir)
+                    path in mounts and excludes.covers(relative, is_dir)
                 ):
                     continue
                 if is_dir:
@@ -58,7 +59,7 @@ class Volume:
                 else:
                     os.unlink(path)
         for folder in reversed(folders[1:]):
-            if not os.path.ismount(folder) and not os.listdir(folder):
+            if folder not in mounts and not os.listdir(folder):
                 os.rmdir(folder)
 
 

@@ -60,7 +60,7 @@ def backup(
         raise session.failure(outcome, ())
     restic_id = outcome.summary["snapshot_id"]
     for other in transaction.new_snapshots() - {restic_id}:
-        transaction.delete("snapshots", other)
+        transaction.drop_snapshot(other)
     return Backup(restic_id, vanished=bool(outcome.errors))
 
 

@@ -35,6 +35,7 @@ class Transaction:
             "keys": {keyring.key_id: keyring.key_file},
             "locks": {},
         }
+        self._own: set[str] = set()
         self._finished = False
 
     def key(self, kind: str, name: str) -> str:
@@ -74,19 +75,27 @@ class Transaction:
         return download
 
     def put(self, kind: str, name: str, body: IO[bytes], size: int) -> None:
-        if kind in self._held:
-            data = body.read()
-            with self._lock:
-                self._held[kind][name] = data
-            return
+        with self._lock:
+            self._own.add(name)
+            self.deleted[kind].discard(name)
+            if kind in self._held:
+                self._held[kind][name] = body.read()
+                return
         self._store.put(self.key(kind, name), body)
         with self._lock:
             self._uploaded[kind][name] = size
 
     def delete(self, kind: str, name: str) -> None:
         with self._lock:
-            if self._held.get(kind, {}).pop(name, None) is None and kind != "locks":
+            if kind == "locks":
+                self._held[kind].pop(name, None)
+            # restic deletes an upload that seems stuck and sends it again, and those requests
+            # may reach us in any order. So what the run wrote is never deleted.
+            elif name not in self._own:
                 self.deleted[kind].add(name)
+
+    def drop_snapshot(self, name: str) -> None:
+        del self._held["snapshots"][name]
 
     def new_snapshots(self) -> set[str]:
         return set(self._held["snapshots"])

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from snapshots.errors import HeadMissing, VolumeChanged
+from snapshots.errors import Fenced, HeadMissing, VolumeChanged
 from tests.e2e.conftest import on
 from tests.support import trees
 
@@ -107,4 +107,27 @@ def test_a_bucket_emptied_under_a_sidecar_is_noticed_and_the_disk_rescued(site):
     sidecar.terminate().fails(HeadMissing)
 
     [rescued] = pod.snapshots()
+    assert trees.texts(pod.export("--at", rescued["id"])) == SAVED
+
+
+@on("file")
+def test_an_emptied_volume_is_noticed_long_before_its_save_is_due(site):
+    pod = site.pod("pod", window="1h").write(SAVED)
+    sidecar = pod.up()
+    empty(pod)
+    sidecar.until_condition("volume_changed")
+    pod.write({"fresh": "start"}).start("flush").fails(VolumeChanged)
+
+
+@on("minio")
+def test_an_owner_fenced_by_a_new_history_rescues_even_what_it_had_saved(site):
+    pod = site.pod("pod").write(SAVED)
+    sidecar = pod.up()
+    for key in site.objects():
+        site.delete(key)
+    site.pod("newcomer").run("restore")
+
+    sidecar.terminate().fails(Fenced)
+
+    [rescued] = pod.snapshots("rescued")
     assert trees.texts(pod.export("--at", rescued["id"])) == SAVED

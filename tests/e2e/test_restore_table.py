@@ -6,6 +6,7 @@ import pytest
 
 from ridealong.signals import Interrupted
 from snapshots.errors import (
+    Damaged,
     HistoryLost,
     NoHistory,
     NotRestored,
@@ -16,6 +17,7 @@ from snapshots.errors import (
 )
 from tests.e2e.conftest import on
 from tests.support import trees
+from tests.support.pods import in_own_mounts
 from tests.support.waiting import until
 
 
@@ -169,3 +171,44 @@ def test_nothing_else_works_on_the_volumes_beside_a_sidecar(site):
     for process in [pod.start("restore"), pod.start("sidecar")]:
         process.fails(StateBusy)
     pod.run("flush")
+
+
+@on("minio")
+def test_a_disk_that_is_ahead_of_a_store_that_went_back_in_time_is_rescued(site):
+    pod = site.seed({"file": "old"})
+    earlier = site.read(site.head_key)
+    pod.write({"file": "new"}).cycle()
+    site.put(site.head_key, earlier)
+
+    pod.run("restore")
+
+    [rescued] = pod.snapshots("rescued")
+    assert trees.texts(pod.export("--at", rescued["id"])) == {"file": "new"}
+
+
+@on("minio")
+def test_after_a_power_cut_a_damaged_snapshot_does_not_cost_the_last_good_copy(site):
+    pod = site.pod("pod").write({"file": "x"})
+    pod.run("restore")
+    pod.edit_record(boot_id="another boot")
+    for key in site.objects("/data/"):
+        site.delete(key)
+
+    pod.start("restore").fails(Damaged)
+
+    [rescued] = pod.snapshots("rescued")
+    assert trees.texts(pod.export("--at", rescued["id"])) == {"file": "x"}
+
+
+@on("file")
+def test_replacing_a_disk_leaves_an_excluded_mount_alone(site):
+    pod = site.seed({"file": "1", "shared/.keep": ""}, exclude="/shared")
+    other = site.pod("other")
+    other.run("run", "sh", "-c", f"printf 2 > {other.data}/file")
+    trees.write(pod.home, {"outside/precious": "x"})
+    pod.wrapper = in_own_mounts(f"mount --bind {pod.home}/outside {pod.data}/shared")
+
+    pod.run("restore")
+
+    assert trees.texts(pod.home / "outside") == {"precious": "x"}
+    assert pod.texts()["file"] == "2"

@@ -119,3 +119,28 @@ def test_a_missing_command_is_found_out_before_the_lease_is_taken(site):
     pod.start("run", "no-such-command").fails(CommandNotFound, "no-such-command")
     assert pod.json("status")["state"] == "no_history"
     pod.start("run", pod.home / "no-such-file").wait(127)
+
+
+def test_nohup_is_honoured(site):
+    pod = site.pod("pod")
+    pod.wrapper = ["nohup"]
+    process, _ = start_app(pod, f"trap 'exit 5' USR1; {LOOP}")
+    process.signal(signal.SIGHUP)
+    process.signal(signal.SIGUSR1)
+    process.wait(5)
+
+
+def test_a_terminal_that_hangs_up_ends_the_app_and_saves(site):
+    pod = site.pod("pod")
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", *RIDEALONG, "run", "sh", "-c", f"printf x > file; {LOOP}"]
+    process = subprocess.Popen(
+        command, env=pod.environment(), cwd=pod.data, stdin=theirs, stdout=theirs, stderr=theirs
+    )
+    try:
+        until((pod.data / "file").exists)
+        os.close(ours)
+        assert process.wait(60) != 0
+    finally:
+        process.kill()
+    assert pod.json("status")["state"] == "released"

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -13,6 +14,12 @@ from tests.e2e.conftest import on
 from tests.support import trees
 from tests.support.pods import in_own_mounts
 from tests.support.waiting import until
+
+MOVING_RESTIC = """#!/bin/sh
+cd {1}
+[ "$2" = backup ] && [ -e z/job ] || exec {0} "$@"
+mv z/job ../job; {0} "$@"; mv ../job a/job; printf ', running' >> a/job
+"""
 
 
 def let_renewals_pass(site, count):
@@ -134,15 +141,27 @@ def test_writes_through_mmap_that_move_no_timestamp_are_saved(site, visible):
         mapping[:1] = b"1"
         pod.run("flush")
         mapping[:1] = b"2"
-        if visible:
-            commit = pod.json("flush")["commit"]
-            assert trees.texts(pod.export())["db"][0] == "2"
-            assert pod.json("flush")["commit"] == commit
+        commit = pod.json("flush")["commit"]
+        assert trees.texts(pod.export())["db"][0] == "2"
+        assert pod.json("flush")["commit"] == commit
         mapping[:1] = b"3"
-    if not visible:
-        sidecar.until_state("pending")
     sidecar.terminate().wait()
     assert {text[0] for text in trees.texts(pod.export()).values()} == {"3"}
+
+
+@on("file")
+def test_a_file_moved_and_extended_behind_restics_back_is_not_lost_by_a_flush(site):
+    pod = site.pod("pod").write({"z/job": "queued", "a/other": "x"})
+    pod.run("restore")
+    # The first backup finds the file in neither place, as when a move overtakes its walk.
+    trees.write(pod.home, {"bin/restic": MOVING_RESTIC.format(shutil.which("restic"), pod.data)})
+    (pod.home / "bin/restic").chmod(0o755)
+    pod.env["PATH"] = f"{pod.home}/bin:{os.environ['PATH']}"
+    pod.sidecar()
+
+    pod.write({"a/other": "y"}).run("flush")
+
+    assert trees.texts(pod.export()) == {"a/job": "queued, running", "a/other": "y"}
 
 
 @on("file")

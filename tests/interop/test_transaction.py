@@ -1,0 +1,160 @@
+"""Real restic behind the gateway, on an in-memory store."""
+
+import dataclasses
+import hashlib
+import io
+import random
+from pathlib import Path
+
+import pytest
+
+from backends.clock import Clock
+from snapshots.catalog import Commit
+from snapshots.disk.excludes import Excludes
+from snapshots.disk.scan import scan
+from snapshots.disk.volume import Volume
+from snapshots.errors import Fenced, ResticFailed
+from snapshots.history import MAX_SEGMENTS, History
+from snapshots.layout import new_id
+from snapshots.lease import Lease
+from snapshots.restic.backup import backup
+from snapshots.restic.process import Restic
+from tests.support import trees
+from tests.support.remotes import claim, memory_remote
+from tests.unit.test_excludes import FILES, random_patterns
+
+
+class Owner:
+    def __init__(self, remote, folder, name="first"):
+        self.remote, self.folder, self.restic = remote, folder, Restic.find()
+        self.lease = Lease.take(remote, remote.read_head(), claim(name))
+        opener = History.open if self.lease.head.commit else History.create
+        self.history = opener(remote, self.lease.head.history)
+
+    def begin(self):
+        return self.history.begin(self.history.catalog(self.lease.head))
+
+    def run(self, *arguments):
+        transaction, messages = self.begin(), []
+        with self.restic.session(transaction) as session:
+            session.require(*arguments, on_message=messages.append)
+        return transaction, messages
+
+    def back_up(self, patterns=()):
+        transaction, excludes = self.begin(), Excludes(patterns)
+        listing = scan([Volume("data", str(self.folder))], excludes)
+        with self.restic.session(transaction) as session:
+            restic_id = backup(session, listing, excludes, None, lambda _: None).restic_id
+        volumes, now = tuple(listing.volumes.values()), self.remote.clock.now()
+        commit = Commit(new_id(), now, "checkpoint", "consistent", restic_id, "o", 1, volumes)
+        return transaction, commit
+
+    def commit(self, seed):
+        trees.write(self.folder, {"file": random.Random(seed).randbytes(100_000)})
+        transaction, commit = self.back_up()
+        self.history.publish(self.lease, transaction, commit)
+        return commit
+
+    def publish(self, transaction):
+        self.history.publish(self.lease, transaction, None)
+
+
+@pytest.fixture
+def owner(tmp_path):
+    return Owner(memory_remote(Clock()), tmp_path)
+
+
+def test_a_prunes_deletes_wait_for_the_swap(owner):
+    old, new = owner.commit(1), owner.commit(2)
+    objects = owner.remote.store.objects
+    before = set(objects)
+
+    prune, _ = owner.run("forget", "--prune", old.restic_id)
+    doomed = set(prune.deleted_keys())
+    assert any("/data/" in key for key in doomed)
+    assert before <= set(objects)
+
+    owner.publish(prune)
+    assert not doomed & set(objects)
+    assert owner.history.catalog(owner.lease.head).commits == (new,)
+    assert not any("/locks/" in key for key in objects)
+    owner.run("check", "--read-data")
+
+
+def test_a_prune_that_wakes_after_a_takeover_deletes_nothing(owner, tmp_path):
+    old, _ = owner.commit(1), owner.commit(2)
+    prune, _ = owner.run("forget", "--prune", old.restic_id)
+    successor = Owner(owner.remote, tmp_path, "second")
+    successor.commit(1)  # built on the very chunks that the prune wants gone
+
+    with pytest.raises(Fenced):
+        owner.publish(prune)
+
+    successor.run("check", "--read-data")
+
+
+def test_a_run_sees_nothing_that_was_never_adopted(owner):
+    kept = owner.commit(1)
+    trees.write(owner.folder, {"file": "never committed"})
+    transaction, commit = owner.back_up()
+    transaction.finish(commit)
+    assert sum("/snapshots/" in key for key in owner.remote.store.objects) == 2
+
+    assert owner.begin().files("snapshots").keys() == {kept.restic_id}
+    with pytest.raises(ResticFailed):
+        owner.run("ls", commit.restic_id)
+
+
+@pytest.mark.parametrize("order", ["put delete put", "delete put", "put put delete"])
+def test_an_upload_that_restic_deletes_and_sends_again_survives_the_commit(owner, order):
+    owner.commit(1)
+    transaction, name = owner.begin(), hashlib.sha256(b"pack").hexdigest()
+    for request in order.split():
+        if request == "put":
+            transaction.put("data", name, io.BytesIO(b"pack"), 4)
+        else:
+            transaction.delete("data", name)
+    owner.publish(transaction)
+    assert owner.remote.store.objects[transaction.key("data", name)] == b"pack"
+
+
+def test_the_catalog_stays_a_few_objects_and_a_slow_reader_catches_up(owner):
+    first = owner.commit(1)
+    early_head = owner.lease.head
+    for _ in range(2 * MAX_SEGMENTS):
+        owner.publish(owner.begin())
+    assert sum("/catalog/" in key for key in owner.remote.store.objects) <= MAX_SEGMENTS
+    reader = History.open(owner.remote, owner.history.id)
+    assert reader.current_catalog(early_head).commits == (first,)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_restic_leaves_out_exactly_what_the_scan_does(owner, seed):
+    trees.write(owner.folder, dict.fromkeys(FILES, ""))
+    patterns = random_patterns(seed)[seed % 2 :]
+    transaction, commit = owner.back_up(patterns)
+    owner.history.publish(owner.lease, transaction, commit)
+    listing = scan([Volume("data", str(owner.folder))], Excludes(patterns))
+
+    _, nodes = owner.run("ls", "--recursive", commit.restic_id, str(owner.folder))
+
+    saved = {node["path"] for node in nodes if "path" in node}
+    assert saved == {listing.path(key).decode() for key in listing.entries}, patterns
+
+
+def test_a_run_can_be_stopped_and_one_that_stalls_is(owner, tmp_path):
+    (tmp_path / "stuck").write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\nexec sleep 1000\n")
+    (tmp_path / "stuck").chmod(0o755)
+    stuck = dataclasses.replace(owner.restic, binary=str(tmp_path / "stuck"))
+
+    def stop_once_started():
+        if (tmp_path / "pid").exists() and (tmp_path / "pid").read_text():
+            raise Fenced("stop")
+
+    with pytest.raises(Fenced), stuck.session(owner.begin(), stop_once_started) as session:
+        session.run("backup")
+    assert not Path(f"/proc/{int((tmp_path / 'pid').read_text())}").exists()
+
+    impatient = dataclasses.replace(stuck, stall_s=0.2)
+    with pytest.raises(ResticFailed, match="no progress"), impatient.session(owner.begin()) as run:
+        run.run("backup")
