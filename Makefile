@@ -5,11 +5,12 @@ ARGS ?=
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo test lint lock
+.PHONY: help demo test bench lint lock
 
 help:
 	@echo "make demo   show a volume surviving a move, a crash and a stale owner"
 	@echo "make test   run the tests; pass more to pytest with ARGS='-k probe'"
+	@echo "make bench  time saves and restores beside stock restic"
 	@echo "make lint   check style, types and the layering of imports"
 	@echo "make lock   pin the dependencies again; move them on with ARGS=--upgrade"
 
@@ -22,6 +23,11 @@ test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic minio git
 	$(RUN) pytest -n 3 $(ARGS)
+
+bench:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic minio
+	@$(RUN) python -m benchmarks.restic_engine
 
 lint:
 	@$(PYTHON) scripts/environment.py run test
