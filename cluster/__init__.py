@@ -1,0 +1,1 @@
+"""Kubernetes: adding ridealong to a workload, and moving its pods safely."""
