@@ -1,28 +1,40 @@
 # Needs only Python 3.11+. Everything is installed into .venv and .tools, which git ignores.
 PYTHON ?= python3
 ARGS ?=
+BUILDER ?= docker
+IMAGE ?= ridealong:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo test bench lint lock
+.PHONY: help demo image test cluster-test bench lint lock
 
 help:
-	@echo "make demo   show a volume surviving a move, a crash and a stale owner"
-	@echo "make test   run the tests; pass more to pytest with ARGS='-k probe'"
-	@echo "make bench  time saves and restores beside stock restic"
-	@echo "make lint   check style, types and the layering of imports"
-	@echo "make lock   pin the dependencies again; move them on with ARGS=--upgrade"
+	@echo "make demo          show a volume surviving a move, a crash and a stale owner"
+	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
+	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
+	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
+	@echo "make bench         time saves and restores beside stock restic"
+	@echo "make lint          check style, types and the layering of imports"
+	@echo "make lock          pin the dependencies again; move them on with ARGS=--upgrade"
 
 demo:
 	@$(PYTHON) scripts/environment.py run
 	@.venv/bin/python scripts/tools.py restic
 	@$(RUN) ridealong demo $(ARGS)
 
+image:
+	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) --tag $(IMAGE) $(ARGS) .
+
 test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic minio git
 	$(RUN) pytest -n 3 $(ARGS)
+
+cluster-test:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic
+	.venv/bin/python -m tests.cluster.harness test $(ARGS)
 
 bench:
 	@$(PYTHON) scripts/environment.py run test

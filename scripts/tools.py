@@ -73,7 +73,7 @@ def install(name, tool):
         shutil.rmtree(leftover, ignore_errors=True)
     remedy = f"run make again, or put {name} {'.'.join(map(str, tool.oldest))} or later on PATH"
     try:
-        asyncio.run(fetch(tool.package, prefix, cache))
+        asyncio.run(fetch([tool.package], prefix, cache))
     except Exception as error:  # rattler's errors share no base class.
         sys.exit(f"Installing {name} failed: {error}; {remedy}")
     shutil.rmtree(cache, ignore_errors=True)
@@ -83,12 +83,12 @@ def install(name, tool):
     return program
 
 
-async def fetch(package, prefix, cache):
+async def fetch(packages, prefix, cache):
     import rattler
 
     records = await rattler.solve(
         ["conda-forge"],
-        [package],
+        packages,
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
