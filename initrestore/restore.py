@@ -91,12 +91,12 @@ class _Restore:
         arrival = self._arrival(outcome, commit)
         self.lease.update(lambda head: self._hand_over(head, arrival))
         self.state.update(ready=True, arrival=arrival)
-        if arrival.lost_after and self.previous and arrival.at != self._earlier_arrival_time():
+        if arrival.lost_after and arrival.at != self._earlier_arrival_time():
             log.warning(
                 "The last stop was unclean: writes made after %s may be gone. That is at most %g s "
                 "of them if the last owner was keeping up.",
                 arrival.lost_after.isoformat(timespec="seconds"),
-                self.previous.window_s,
+                arrival.lost_window_s,
             )
         log.info("Ready in epoch %d, at commit %s.", self.lease.head.epoch, commit.id)
         return arrival
@@ -201,12 +201,14 @@ class _Restore:
         uninterrupted = self.plan is Plan.KEEP and previous and previous.epoch == record.epoch
         if uninterrupted and record.arrival and record.arrival.commit == commit.id:
             return record.arrival  # a second run must not hide what the first one found
-        lost_after = None
+        lost_after, window_s = None, None
         if previous and previous.has_history and not previous.clean and not uninterrupted:
-            lost_after = previous.safe_as_of or commit.time
+            lost_after, window_s = previous.safe_as_of or commit.time, previous.window_s
         source = self.history.catalog(self.lease.head).find(commit.reverts_to or "") or commit
         now = self.clock.now()
-        return Arrival(outcome, now, commit.id, source.time, commit.consistency, lost_after)
+        return Arrival(
+            outcome, now, commit.id, source.time, commit.consistency, lost_after, window_s
+        )
 
     def _hand_over(self, head: Head, arrival: Arrival) -> Head:
         """The app may write from here on, so the stop is unclean until a sidecar says otherwise."""

@@ -1,71 +1,25 @@
 """The commands and their help. Each imports its work when it runs, to start fast."""
 
-import inspect
 import logging
-import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from backends.errors import BadSettings, RidealongError
-from ridealong import logs, options, render, signals, values
-from ridealong.options import NODE, PROTECTION, STORE, Option
+from cluster.inject import request
+from ridealong import logs, options, render, values
+from ridealong.dispatch import app, command
+from ridealong.dispatch import invoke as invoke
+from ridealong.options import NODE, PROTECTION, STORE
 from ridealong.settings import Settings
-from snapshots.errors import from_os_error
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"max_content_width": 100},
-)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Command = Callable[..., int | None]
-
-
-def command(
-    *accepted: Option, handles_signals: bool = False, **context: Any
-) -> Callable[[Command], Command]:
-    """Register a function whose first parameter is Settings, with a flag for each setting."""
-    accepted = (*accepted, *options.LOGGING)
-
-    def register(function: Command) -> Command:
-        def call(**arguments: Any) -> int | None:
-            given = {option.name: arguments.pop(option.name) for option in accepted}
-            flags = {name: None if value is None else str(value) for name, value in given.items()}
-            settings = Settings(flags, os.environ)
-            levels = values.choice("debug", "info", "warning", "error")
-            logs.set_up(settings.get("log_level", levels))
-            if not handles_signals:
-                signals.raise_on_stop()
-            return function(settings, **arguments)
-
-        own = list(inspect.signature(function).parameters.values())[1:]
-        parameters = [*own, *map(_parameter, accepted)]
-        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        call.__annotations__ = {p.name: p.annotation for p in parameters}
-        app.command(function.__name__, help=function.__doc__, context_settings=context)(call)
-        return function
-
-    return register
-
-
-def _parameter(option: Option) -> inspect.Parameter:
-    default = f", default {option.default}" if option.default else ""
-    flag = typer.Option(
-        option.flag,
-        metavar=option.form or None,
-        help=f"{option.help} [{option.variable}{default}]",
-        show_default=False,
-    )
-    kind: Any = Annotated[str | None, flag] if option.form else Annotated[bool | None, flag]
-    return inspect.Parameter(
-        option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind
-    )
+Kubeconfig = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Found as kubectl finds it, if not given.")
+]
+Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig's context.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -103,7 +57,7 @@ def demo(settings: Settings) -> None:
     tell()
 
 
-@command(*STORE, *NODE, *PROTECTION, allow_interspersed_args=False)
+@command(*STORE, *NODE, *PROTECTION, last_words=True, allow_interspersed_args=False)
 def run(
     settings: Settings,
     cmd: Annotated[
@@ -122,7 +76,7 @@ def run(
     return protect.run(settings, cmd)
 
 
-@command(*STORE, *NODE, *PROTECTION)
+@command(*STORE, *NODE, *PROTECTION, last_words=True)
 def restore(settings: Settings) -> None:
     """Take ownership of the name and make the volumes ready (the init container).
 
@@ -134,7 +88,7 @@ def restore(settings: Settings) -> None:
     protect.restore(settings)
 
 
-@command(*STORE, *NODE, *PROTECTION, handles_signals=True)
+@command(*STORE, *NODE, *PROTECTION, handles_signals=True, last_words=True)
 def sidecar(settings: Settings) -> None:
     """Save the volumes within the window as they change (beside the app).
 
@@ -172,12 +126,30 @@ def flush(
 
 
 @command(*STORE, *NODE)
-def status(settings: Settings, as_json: AsJson = False) -> None:
+def status(
+    settings: Settings,
+    as_json: AsJson = False,
+    everywhere: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="List a cluster's protected pods.")
+    ] = False,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="List one namespace's.")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
     """Show who owns the name, what is at risk and what is wrong.
 
     Beside a sidecar it reports what that sidecar knows. Anywhere else it needs only `--store` and
-    `--name`, and reports what the owner last told the store.
+    `--name`, and reports what the owner last told the store. With `-A` it asks every sidecar in a
+    cluster.
     """
+    if everywhere or namespace or kubeconfig or context:
+        from ridealong import kubernetes
+
+        cluster = kubernetes.api(settings, kubeconfig, context)
+        kubernetes.status(cluster, None if everywhere else namespace, as_json)
+        return
     from ridealong import query
 
     found = query.status(settings)
@@ -224,22 +196,56 @@ def export(
     log.info("Exported commit %s of %s.", commit.id, commit.time.isoformat(timespec="seconds"))
 
 
-def invoke(arguments: Sequence[str]) -> int:
-    """Run a command, and turn any failure into one line and an exit code."""
-    logs.set_up("info")
-    failure: RidealongError | signals.Interrupted
-    try:
-        return int(app(list(arguments), prog_name="ridealong", standalone_mode=False) or 0)
-    except (RidealongError, signals.Interrupted) as error:
-        failure = error
-    except typer.TyperException as error:
-        failure = BadSettings(f"{error.format_message()} See `ridealong --help`.")
-    except OSError as error:
-        failure = from_os_error(error)
-    except Exception as error:
-        log.debug("Unexpected failure", exc_info=True)
-        failure = RidealongError(
-            f"Unexpected {error!r}. This is a bug; RIDEALONG_LOG_LEVEL=debug shows where."
-        )
-    log.error("%s", " ".join(str(failure).splitlines()), extra={"exit_code": failure.exit_code})
-    return failure.exit_code
+def _annotation_flags() -> dict[str, tuple[str, str]]:
+    settings = (options.ALL[name.replace("-", "_")] for name in request.SETTINGS)
+    return request.OWN | {
+        option.flag[2:]: (option.form or "true|false", option.help.removesuffix(" Required."))
+        for option in settings
+        if option not in options.LOGGING  # that flag is this command's own
+    }
+
+
+@command(more_flags=_annotation_flags())
+def inject(
+    settings: Settings,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON, or - for stdin.")],
+    **flags: str,
+) -> None:
+    """Add ridealong to the workloads of a Kubernetes manifest, and print the result.
+
+    It takes a Pod, StatefulSet, Deployment, Job or CronJob, and leaves the rest as it is. Each flag
+    is also a pod annotation: `--window` is `ridealong.dev/window`. A flag wins.
+
+    Example: `ridealong inject app.yaml --volumes data --secret ridealong --image IMAGE | kubectl
+    apply -f -`
+    """
+    from ridealong import injection
+
+    injection.inject(settings, file, flags)
+
+
+@command()
+def evacuate(
+    settings: Settings,
+    node: Annotated[str, typer.Argument(metavar="NODE", help="As in `kubectl get nodes`.")],
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Then evict each saved pod, and await its replacement.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
+    ] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="For all of it.")] = "10m",
+    as_json: AsJson = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Cordon a node and save every protected pod on it.
+
+    It exits with 0 only if all were saved. `--drain` honours disruption budgets, never evicts a
+    pod whose flush failed, and leaves unprotected pods for `kubectl drain`.
+    """
+    from ridealong import kubernetes
+
+    timeout_s = values.duration(timeout, 1)
+    cluster = kubernetes.api(settings, kubeconfig, context)
+    kubernetes.evacuate(cluster, node, timeout_s, drain=drain, dry_run=dry_run, as_json=as_json)

@@ -12,7 +12,7 @@ from snapshots.progress import Advance
 
 log = logging.getLogger(__name__)
 
-_OURS = ("ridealong", "sidecar", "initrestore", "snapshots", "backends")
+_OURS = ("ridealong", "sidecar", "initrestore", "cluster", "snapshots", "backends")
 _FIELDS = ("condition", "commit", "exit_code", "listen")
 _PROGRESS_EVERY_S = 5.0
 

@@ -68,11 +68,12 @@ PROTECTION = (
         "auto",
     ),
     Option("engine", "restic", "What takes the snapshots.", "restic"),
+    Option("report_file", "FILE", "Where restore tells the app what it did, as JSON."),
     Option("listen", "ADDRESS", "For /healthz, /readyz and /status, or off.", "127.0.0.1:9477"),
 )
 LOGGING = (Option("log_level", "LEVEL", "debug, info, warning or error.", "info"),)
 ALL = {option.name: option for option in (*STORE, *NODE, *PROTECTION, *LOGGING)}
-VARIABLES = {f"{PREFIX}PASSWORD", *(option.variable for option in ALL.values())}
+VARIABLES = {f"{PREFIX}PASSWORD", f"{PREFIX}IMAGE", *(option.variable for option in ALL.values())}
 
 # What Kubernetes adds for a Service named ridealong, or ridealong-anything.
 _SERVICE_LINK = re.compile(

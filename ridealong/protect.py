@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from backends.errors import BadSettings, RidealongError
 from initrestore.restore import restore as restore_volumes
-from ridealong import logs, signals
+from ridealong import logs, pod_files, signals
 from ridealong.settings import Settings
 from sidecar import keeper
 from sidecar.app import App
@@ -24,13 +24,15 @@ from snapshots.restic.process import Restic
 
 log = logging.getLogger(__name__)
 
+Node = tuple[Config, Remote, StateFolder, Restic]
+
 
 class CommandNotFound(RidealongError):
     exit_code = 127
 
 
 @contextmanager
-def _node(settings: Settings) -> Iterator[tuple[Config, Remote, StateFolder, Restic]]:
+def _node(settings: Settings) -> Iterator[Node]:
     config, remote = settings.config(), settings.remote()
     with StateFolder(config.state_dir, remote.clock) as state:
         yield config, remote, state, Restic.find(state.scratch, state.cache)
@@ -57,9 +59,16 @@ def _endpoints(settings: Settings, protector: Protector) -> Iterator[None]:
         yield
 
 
+def _restore(settings: Settings, node: Node) -> None:
+    report = settings.report_file()
+    arrival = restore_volumes(*node, logs.progress)
+    if report:
+        pod_files.write_report(report, arrival)
+
+
 def restore(settings: Settings) -> None:
     with _node(settings) as node:
-        restore_volumes(*node, logs.progress)
+        _restore(settings, node)
 
 
 def sidecar(settings: Settings) -> None:
@@ -76,7 +85,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
         # One inside a volume is not there yet.
         if os.sep not in command[0] and not shutil.which(command[0]):
             raise CommandNotFound(f"{command[0]} was not found on PATH.")
-        restore_volumes(*node, logs.progress)
+        _restore(settings, node)
 
         env = {k: v for k, v in settings.environ.items() if k != "RIDEALONG_PASSWORD"}
         app = App(command, env | {"RIDEALONG_STATE_DIR": str(config.state_dir)}, state.lock_fd)

@@ -31,7 +31,7 @@ def _time(time: datetime) -> str:
     return time.astimezone().isoformat(timespec="seconds")
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -54,7 +54,7 @@ def status_text(status: Status) -> str:
     rows += [
         ("Condition", f"{c.type} since {_time(c.since)}: {c.message}") for c in status.conditions
     ]
-    return _table(rows)
+    return table(rows)
 
 
 def commit_json(commit: Commit) -> dict[str, object]:
@@ -78,4 +78,4 @@ def commits_text(commits: Sequence[Commit]) -> str:
         entries, total = sum(v.entries for v in c.volumes), sum(v.bytes for v in c.volumes)
         contents = (str(entries), size(total), c.restic_id[:8])
         rows.append((c.id, _time(c.time), c.kind, c.consistency, *contents, c.owner))
-    return _table(rows)
+    return table(rows)

@@ -98,10 +98,16 @@ class Settings:
             "copy: the data cannot be read without it."
         )
 
+    def log_level(self) -> str:
+        return self.get("log_level", values.choice("debug", "info", "warning", "error"))
+
+    def patience_s(self) -> float:
+        return self._duration("store_timeout", 1)
+
     def remote(self, *, head_only: bool = False, most_patience_s: float | None = None) -> Remote:
         url, layout = self.store_url(), Layout(self.name())
         password = b"" if head_only else self.password()
-        patience_s = self._duration("store_timeout", 1)
+        patience_s = self.patience_s()
         patience_s = min(patience_s, most_patience_s or patience_s)
         store = open_store(url, timeout_s=max(2.0, patience_s / 2))
         return Remote(store, layout, Clock(), patience_s, password)
@@ -118,6 +124,18 @@ class Settings:
         identity = repr((str(self.store_url()), self.name(), volumes)).encode()
         home = self.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return Path(home, "ridealong", hashlib.sha256(identity).hexdigest()[:16]).absolute()
+
+    def report_file(self) -> Path | None:
+        def parse(text: str) -> Path:
+            file = Path(values.path(text))
+            for volume in self.get("volumes", values.volumes):
+                if file.resolve().is_relative_to(volume.real):
+                    raise BadSettings(f"it is inside volume {volume.name}; pick a place outside")
+            if file.is_dir() or not os.access(file.parent, os.W_OK):
+                raise BadSettings(f"cannot write {shown(file)}; name a file in a writable folder")
+            return file
+
+        return self.optional("report_file", parse)
 
     def listen(self) -> tuple[str, int] | None:
         return self.get("listen", values.address)

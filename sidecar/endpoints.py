@@ -21,6 +21,10 @@ class _Server(socketserver.ThreadingTCPServer):
 class _Server6(_Server):
     address_family = socket.AF_INET6
 
+    def server_bind(self) -> None:
+        self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
+
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
@@ -59,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serve_http(protector: Protector, host: str, port: int) -> Iterator[int]:
     """Yields the port, which matters if 0 was asked for."""
-    with (_Server6 if ":" in host else _Server)((host, port), _Handler) as server:
+    # All interfaces means both families: a kubelet may probe by either.
+    six = ":" in host or (not host and socket.has_dualstack_ipv6())
+    with (_Server6 if six else _Server)((host, port), _Handler) as server:
         server.protector = protector
         with serving(server):
             yield server.socket.getsockname()[1]

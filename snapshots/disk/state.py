@@ -32,6 +32,7 @@ class Arrival(Struct, frozen=True):
     commit_time: Time
     consistency: Consistency
     lost_after: Time | None  # writes made since then may be gone; None if nothing is
+    lost_window_s: float | None = None  # the most that is gone, if the last owner was keeping up
 
 
 class Record(Struct, frozen=True):

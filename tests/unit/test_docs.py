@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ridealong.protect  # noqa: F401 (defines the last error classes)
 from backends.errors import RidealongError
+from cluster.inject import request
 from ridealong import options
 
 DOCS = Path(__file__).parent.parent.parent / "docs"
@@ -22,3 +23,8 @@ def test_every_setting_is_documented_with_its_default():
     assert rows.keys() == options.VARIABLES
     for option in options.ALL.values():
         assert option.default is None or rows[option.variable] == f"`{option.default}`"
+
+
+def test_every_annotation_is_documented():
+    text = (DOCS / "inject.md").read_text().partition("## What it adds")[0]
+    assert [name for name in (*request.OWN, *request.SETTINGS) if f"`{name}`" not in text] == []

@@ -1,0 +1,134 @@
+"""The Kubernetes API, as plain data in and out. The only module that knows the client library."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import lightkube
+from lightkube.config import client_adapter
+from lightkube.config.kubeconfig import KubeConfig, SingleConfig
+
+from backends.errors import BadSettings
+from cluster.errors import ClusterDenied, ClusterUnavailable, Refused
+from cluster.objects import Object
+
+_TIMEOUT_S = 15
+_PAGE = 500
+
+
+@dataclass(frozen=True)
+class Output:
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+def connect(kubeconfig: str | None, context: str | None, environ: Mapping[str, str]) -> "Api":
+    try:
+        return Api(_choose(kubeconfig, context, environ))
+    except Exception as error:  # a bad file raises almost anything
+        raise BadSettings(
+            f"Cannot use the Kubernetes configuration ({type(error).__name__}: {error}). "
+            "Check --kubeconfig, KUBECONFIG and --context."
+        ) from None
+
+
+def _choose(
+    kubeconfig: str | None, context: str | None, environ: Mapping[str, str]
+) -> SingleConfig:
+    """In kubectl's order, so that both mean the same cluster."""
+    listed = (environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    files = [kubeconfig] if kubeconfig else [f for f in listed if Path(f).expanduser().is_file()]
+    if files:
+        configs = [KubeConfig.from_file(file) for file in files]
+    elif "KUBERNETES_SERVICE_HOST" in environ and not environ.get("KUBECONFIG"):
+        configs = [KubeConfig.from_service_account()]
+    else:
+        raise FileNotFoundError(f"there is no {' or '.join(listed)}")
+    context = context or next((c.current_context for c in configs if c.current_context), None)
+    chosen = next((c for c in configs if context in c.contexts), configs[0]).get(context)
+    assert chosen
+    return chosen
+
+
+class Api:
+    def __init__(self, config: SingleConfig) -> None:
+        timeout = httpx2.Timeout(_TIMEOUT_S)
+        self._server = config.cluster.server
+        self._http = client_adapter.Client(config, client_adapter.ConnectionParams(timeout=timeout))
+        self._typed = lightkube.Client(config, timeout=timeout)
+
+    def get(self, path: str, **params: str | int) -> Object:
+        return self._request("GET", path, params=params)
+
+    def items(self, path: str, **params: str) -> Iterator[Object]:
+        more = ""
+        while True:
+            page = self.get(path, **params, limit=_PAGE, **{"continue": more})
+            yield from page["items"]
+            if not (more := page["metadata"].get("continue")):
+                return
+
+    def post(self, path: str, body: Object) -> Object:
+        return self._request("POST", path, json=body)
+
+    def patch(self, path: str, changes: Object) -> Object:
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return self._request("PATCH", path, content=json.dumps(changes), headers=headers)
+
+    def execute(
+        self, namespace: str, pod: str, container: str, command: Sequence[str], timeout_s: float
+    ) -> Output:
+        with self._failures():
+            done = self._typed.exec(
+                pod,
+                namespace=namespace,
+                container=container,
+                command=list(command),
+                stdout=True,
+                stderr=True,
+                timeout=timeout_s,
+            )
+        return Output(done.exit_code, str(done.stdout), str(done.stderr))
+
+    def _request(self, method: str, path: str, **options: Any) -> Object:
+        with self._failures():
+            found = self._http.request(method, path, **options).raise_for_status().json()
+            if not isinstance(found, dict):
+                raise ValueError("the answer is not an object")
+            return found
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as caught:  # HTTP, websockets and credential plugins share no base class
+            error = caught
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            response = getattr(error, "response", None)
+            if response is None:
+                raise ClusterUnavailable(
+                    f"No answer through {self._server} ({str(error) or type(error).__name__}). "
+                    "Check the network, the node and your credentials."
+                ) from None
+            message = _message(response)
+            if response.status_code in (401, 403):
+                raise ClusterDenied(
+                    f"Kubernetes denied it: {message}. manifests/rbac.yaml has what is needed."
+                ) from None
+            raise Refused(response.status_code, message) from None
+
+
+def _message(response: httpx2.Response) -> str:
+    try:
+        status = response.json()
+        causes = [cause["message"] for cause in status.get("details", {}).get("causes", [])]
+        return " ".join([status["message"], *causes]).rstrip(".")
+    except (ValueError, LookupError, TypeError, AttributeError, httpx2.StreamError):
+        return f"{response.status_code} {response.reason_phrase} for {response.url.path}"

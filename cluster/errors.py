@@ -1,0 +1,33 @@
+"""Failures of the Kubernetes commands. docs/exit-codes.md lists them all."""
+
+from backends.errors import RidealongError
+
+
+class BadManifest(RidealongError):
+    """It cannot be read, or describes a workload that could not be protected."""
+
+    exit_code = 34
+
+
+class ClusterUnavailable(RidealongError):
+    exit_code = 35
+
+
+class Refused(ClusterUnavailable):
+    """The API server answered with an error, which a caller may have expected."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(f"Kubernetes answered: {message}.")
+        self.code = code
+
+
+class ClusterDenied(RidealongError):
+    exit_code = 36
+
+
+class Unsaved(RidealongError):
+    exit_code = 37
+
+
+class NotDrained(RidealongError):
+    exit_code = 38

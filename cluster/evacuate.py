@@ -1,0 +1,243 @@
+"""`ridealong evacuate`: save every protected pod of a node and, if asked, move them off it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from backends.clock import Clock
+from backends.errors import BadSettings, RidealongError
+from cluster.api import Api
+from cluster.errors import ClusterDenied, NotDrained, Refused, Unsaved
+from cluster.objects import mapping
+from cluster.pods import Pod
+from cluster.sidecars import Sidecars
+
+log = logging.getLogger(__name__)
+
+Result = Literal[
+    "saved", "not_started", "gone", "unsaved",  # after the flush
+    "moved", "moved_with_loss", "not_evicted", "not_replaced",  # after the drain
+    "would_flush", "would_evict",  # of a dry run
+]  # fmt: skip
+
+_POLL_S = 1.0
+_FLUSH_IS_FRESH_S = 5.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    namespace: str
+    pod: str
+    result: Result
+    at_risk_s: float | None = None  # None if unknown
+    commit: str | None = None
+    replacement: str | None = None
+    new_node: str | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    node: str
+    dry_run: bool
+    pods: list[Outcome]
+    unprotected: int
+
+    def failure(self) -> RidealongError | None:
+        def having(*results: Result) -> str:
+            return ", ".join(f"{p.namespace}/{p.pod}" for p in self.pods if p.result in results)
+
+        cordon = "" if self.dry_run else f" {self.node} stays cordoned."
+        if unsaved := having("unsaved"):
+            return Unsaved(f"Not saved, and not safe to evict: {unsaved}.{cordon}")
+        if lossy := having("moved_with_loss"):
+            return Unsaved(f"Moved, but the last writes may be gone: {lossy}.{cordon}")
+        if stuck := having("not_evicted", "not_replaced"):
+            return NotDrained(f"Not running elsewhere: {stuck}.{cordon}")
+        return None
+
+
+class Evacuation:
+    def __init__(self, api: Api, clock: Clock, node: str, timeout_s: float) -> None:
+        self._api = api
+        self._sidecars = Sidecars(api)
+        self._clock = clock
+        self._node = node
+        self._deadline = clock.monotonic() + timeout_s
+        self._flushed_at: dict[str, float] = {}
+
+    def run(self, *, drain: bool, dry_run: bool) -> Report:
+        self._cordon(dry_run)
+        found = self._sidecars.pods(fieldSelector=f"spec.nodeName={self._node}")
+        running = [pod for pod in found if not pod.finished]
+        pods = [pod for pod in running if pod.sidecar]
+        if dry_run:
+            outcomes = _together(pods, lambda pod: self._foresee(pod, drain))
+        else:
+            log.info("Cordoned %s. Flushing %d protected pods.", self._node, len(pods))
+            outcomes = _together(pods, self._flush)
+            if drain:
+                flushed = dict(zip((pod.uid for pod in pods), outcomes, strict=True))
+                outcomes = _together(pods, lambda pod: self._move(pod, flushed[pod.uid]))
+        return Report(self._node, dry_run, outcomes, len(running) - len(pods))
+
+    def _cordon(self, dry_run: bool) -> None:
+        path = f"/api/v1/nodes/{self._node}" + ("?dryRun=All" if dry_run else "")
+        try:
+            self._api.patch(path, {"spec": {"unschedulable": True}})
+        except Refused as error:
+            if error.code != 404:
+                raise
+            raise BadSettings(f"There is no node {self._node}. See `kubectl get nodes`.") from None
+
+    def _left_s(self) -> float:
+        return self._deadline - self._clock.monotonic()
+
+    def _at_risk_s(self, pod: Pod) -> float | None:
+        with suppress(RidealongError):
+            return self._sidecars.status(pod).get("at_risk_s")
+        return None
+
+    def _again(self, pod: Pod) -> Pod | None:
+        """As it is now, or None if it is gone."""
+        found = self._sidecars.pods(pod.namespace, fieldSelector=f"metadata.name={pod.name}")
+        return next((now for now in found if now.uid == pod.uid), None)
+
+    def _flush(self, pod: Pod) -> Outcome:
+        if pod.holds_nothing:
+            self._flushed_at[pod.uid] = self._clock.monotonic()
+            return Outcome(pod.namespace, pod.name, "not_started", 0.0)
+        try:
+            commit = self._sidecars.flush(pod, max(1.0, self._left_s()))
+        except RidealongError as error:
+            with suppress(RidealongError):
+                now = self._again(pod)
+                if now is None or (now.finished and now.sidecar_exit_code == 0):
+                    return Outcome(pod.namespace, pod.name, "gone")
+            at_risk_s = self._at_risk_s(pod)
+            return Outcome(pod.namespace, pod.name, "unsaved", at_risk_s, message=str(error))
+        self._flushed_at[pod.uid] = self._clock.monotonic()
+        return Outcome(pod.namespace, pod.name, "saved", self._at_risk_s(pod), commit.get("id"))
+
+    def _foresee(self, pod: Pod, drain: bool) -> Outcome:
+        outcome = Outcome(pod.namespace, pod.name, "not_started", 0.0)
+        if not pod.holds_nothing:
+            try:
+                status = self._sidecars.status(pod)
+            except RidealongError as error:
+                return Outcome(pod.namespace, pod.name, "unsaved", message=str(error))
+            outcome = Outcome(pod.namespace, pod.name, "would_flush", status.get("at_risk_s"))
+            if status.get("state") in ("failing", "fenced"):
+                causes = " ".join(condition["message"] for condition in status["conditions"])
+                return replace(outcome, result="unsaved", message=causes)
+        if not drain:
+            return outcome
+        obstacle = _why_it_stays(pod) or self._evict(pod, dry_run=True)
+        result: Result = "not_evicted" if obstacle else "would_evict"
+        return replace(outcome, result=result, message=str(obstacle) if obstacle else None)
+
+    def _move(self, pod: Pod, outcome: Outcome) -> Outcome:
+        if outcome.result not in ("saved", "not_started"):
+            return outcome
+        if reason := _why_it_stays(pod):
+            return replace(outcome, result="not_evicted", message=reason)
+        said = False
+        while True:
+            # Ask without effect first: a budget may hold the pod for minutes, while it writes on.
+            if not (obstacle := self._evict(pod, dry_run=True)):
+                if self._clock.monotonic() - self._flushed_at[pod.uid] > _FLUSH_IS_FRESH_S:
+                    with suppress(RidealongError):
+                        pod = self._again(pod) or pod
+                    outcome = self._flush(pod)
+                    if outcome.result in ("unsaved", "gone"):
+                        return outcome
+                if not (obstacle := self._evict(pod, dry_run=False)):
+                    log.info("Evicted %s/%s. Waiting for its replacement.", pod.namespace, pod.name)
+                    return self._await_replacement(pod, outcome)
+            if isinstance(obstacle, ClusterDenied) or self._left_s() <= 0:
+                return replace(outcome, result="not_evicted", message=str(obstacle))
+            if not said:
+                log.info("Waiting to evict %s/%s. %s", pod.namespace, pod.name, obstacle)
+                said = True
+            self._clock.sleep(_POLL_S)
+
+    def _evict(self, pod: Pod, *, dry_run: bool) -> RidealongError | None:
+        # A StatefulSet's next pod has the same name, and has not been flushed.
+        options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []}
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": pod.namespace, "name": pod.name},
+            "deleteOptions": options,
+        }
+        try:
+            self._api.post(f"{pod.path}/eviction", eviction)
+        except RidealongError as error:
+            with suppress(RidealongError):
+                if isinstance(error, Refused) and error.code in (404, 409) and not self._again(pod):
+                    return None
+            return error
+        return None
+
+    def _await_replacement(self, pod: Pod, outcome: Outcome) -> Outcome:
+        labels = mapping(pod.metadata, "labels")
+        selector = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
+        if (pod.controller or {}).get("kind") == "StatefulSet":
+            selector = {"fieldSelector": f"metadata.name={pod.name}"}
+        while True:
+            trouble = "No replacement has been made."
+            try:
+                for new in self._sidecars.pods(pod.namespace, **selector):
+                    if new.replaces(pod) and new.serving:
+                        return self._arrived(new, outcome)
+                    if new.replaces(pod):
+                        trouble = f"{new.name} is not ready: {new.trouble}."
+            except RidealongError as error:
+                trouble = str(error)
+            if self._left_s() <= 0:
+                return replace(outcome, result="not_replaced", at_risk_s=None, message=trouble)
+            self._clock.sleep(_POLL_S)
+
+    def _arrived(self, new: Pod, outcome: Outcome) -> Outcome:
+        """The app wrote on after the flush, and only its successor knows if that was saved."""
+        moved = replace(
+            outcome, result="moved", at_risk_s=None, replacement=new.name, new_node=new.node
+        )
+        try:
+            arrival = mapping(self._sidecars.status(new), "restore")
+        except RidealongError as error:
+            return replace(moved, message=f"Its last save could not be confirmed. {error}")
+        if lost_after := arrival.get("lost_after"):
+            message = f"The last stop was unclean: writes after {lost_after} may be gone."
+            return replace(moved, result="moved_with_loss", message=message)
+        return replace(moved, at_risk_s=0.0, commit=arrival.get("commit"))
+
+
+def _why_it_stays(pod: Pod) -> str | None:
+    if pod.controller is None or pod.controller.get("kind") in ("DaemonSet", "Node"):
+        return "Nothing would start it on another node. Delete it, and create it again."
+    return None
+
+
+def _together(pods: list[Pod], work: Callable[[Pod], Outcome]) -> list[Outcome]:
+    """In daemon threads, so that nothing more is evicted after Ctrl-C."""
+    outcomes: dict[str, Outcome] = {}
+    failures: list[Exception] = []
+
+    def attend(pod: Pod) -> None:
+        try:
+            outcomes[pod.uid] = work(pod)
+        except Exception as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=attend, args=[pod], daemon=True) for pod in pods]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [outcomes[pod.uid] for pod in pods]

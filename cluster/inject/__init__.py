@@ -1,0 +1,1 @@
+"""Adding ridealong to a workload. Pure: objects in, objects out."""

@@ -1,0 +1,141 @@
+"""The two containers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.errors import BadManifest
+from cluster.inject import security, state
+from cluster.inject.request import SETTINGS, port, quantity, variable
+from cluster.inject.volumes import HOME, Protected
+from cluster.objects import PORT_NAME, PREFIX, RESTORE, SIDECAR, Object
+
+SECRET_MOUNT = {"name": "ridealong-secret", "mountPath": f"{HOME}/secret", "readOnly": True}
+REPORT_MOUNT = {"name": "ridealong-report", "mountPath": f"{HOME}/report"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Mapping[str, str]
+    image: str
+    name: str
+    index_field: str | None
+    data: list[Protected]
+    state_mount: Object
+    who: Object
+    grace_s: int
+
+    @property
+    def reports(self) -> bool:
+        return self.request.get("report") == "true"
+
+
+def restore(plan: Plan) -> Object:
+    container = _common(plan, RESTORE, "restore")
+    if plan.reports:
+        container["env"] += _values(RIDEALONG_REPORT_FILE=f"{HOME}/report/restore.json")
+        container["volumeMounts"].append(REPORT_MOUNT)
+    # Files in memory are charged to the container that writes them.
+    sizes = [v.source.get("sizeLimit") for v in plan.data if v.source.get("medium") == "Memory"]
+    limits = container["resources"].get("limits", {})
+    if sizes and "memory" in limits:
+        if all(sizes):
+            total = sum(map(quantity, [limits["memory"], *sizes]))
+            limits["memory"] = f"{math.ceil(total / 2**20)}Mi"
+        elif "memory-limit" not in plan.request:
+            del limits["memory"]
+    return container
+
+
+def sidecar(plan: Plan) -> Object:
+    def probe(path: str, period_s: int, failures: int) -> Object:
+        return {
+            "httpGet": {"path": path, "port": port(plan.request)},
+            "periodSeconds": period_s,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }
+
+    container = _common(plan, SIDECAR, "sidecar")
+    container["env"] += _values(RIDEALONG_LISTEN=f":{port(plan.request)}")
+    if "stop-timeout" not in plan.request:
+        container["env"] += _values(RIDEALONG_STOP_TIMEOUT=f"{plan.grace_s}s")
+    # It runs while the app is still stopping, which leaves little for the last save. SIGTERM waits
+    # for it, so it may not use the whole grace period.
+    early = ["ridealong", "flush", "--timeout", f"{max(1, plan.grace_s // 2)}s"]
+    return container | {
+        "restartPolicy": "Always",
+        "ports": [{"name": PORT_NAME, "containerPort": port(plan.request)}],
+        "startupProbe": probe("/readyz", 1, 3600),  # the first scan of a large volume is slow
+        "readinessProbe": probe("/readyz", 2, 3),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "lifecycle": {"preStop": {"exec": {"command": early}}},
+    }
+
+
+def _common(plan: Plan, name: str, command: str) -> Object:
+    pull = plan.request.get("image-pull-policy")
+    mounts = [
+        {"name": volume.name, "mountPath": part.path} | part.selector()
+        for volume in plan.data
+        for part in volume.parts
+    ]
+    return {
+        "name": name,
+        "image": plan.image,
+        **({"imagePullPolicy": pull} if pull else {}),
+        "command": ["ridealong", command],
+        "envFrom": [{"secretRef": {"name": plan.request["secret"]}}],
+        "env": _env(plan),
+        "volumeMounts": [*mounts, plan.state_mount, SECRET_MOUNT],
+        "resources": _resources(plan.request),
+        "securityContext": security.context(plan.who, name),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _values(**values: str) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def _env(plan: Plan) -> list[Object]:
+    fields = {
+        "POD_NAMESPACE": "metadata.namespace",
+        "POD_NAME": "metadata.name",
+        "POD_INDEX": plan.index_field,
+    }
+    fields = {name: path for name, path in fields.items() if f"$({name})" in plan.name}
+    fields["RIDEALONG_OWNER"] = "metadata.uid"
+    sources: dict[str, Object] = {n: {"fieldRef": {"fieldPath": p}} for n, p in fields.items()}
+    parts = [part for volume in plan.data for part in volume.parts]
+    for part in parts:
+        for name, source in part.env.items():
+            if sources.setdefault(name, source) != source:
+                raise BadManifest(
+                    f"Two containers give {name.removeprefix('APP_')} different meanings in a "
+                    "subPathExpr. Rename one."
+                )
+    asked = {variable(n): plan.request[n].replace("$", "$$") for n in SETTINGS if n in plan.request}
+    return [
+        *({"name": name, "valueFrom": source} for name, source in sources.items()),
+        *_values(
+            RIDEALONG_NAME=plan.name,
+            RIDEALONG_VOLUMES=",".join(f"{part.name}={part.path}" for part in parts),
+            RIDEALONG_STATE_DIR=state.PATH,
+            **asked,
+        ),
+    ]
+
+
+def _resources(request: Mapping[str, str]) -> Object:
+    requests, limits = {}, {}
+    for kind, usual_request, usual_limit in (("cpu", "50m", "none"), ("memory", "128Mi", "1Gi")):
+        least, most = request.get(f"{kind}-request"), request.get(f"{kind}-limit")
+        if least and most and most != "none" and quantity(least) > quantity(most):
+            raise BadManifest(f"{PREFIX}{kind}-request is above {PREFIX}{kind}-limit. Lower it.")
+        requests[kind] = least or usual_request
+        if (limit := most or usual_limit) != "none":
+            # A default gives way to what was asked for.
+            limits[kind] = most or max(limit, requests[kind], key=quantity)
+            requests[kind] = min(requests[kind], limits[kind], key=quantity)
+    return {"requests": requests, "limits": limits}

@@ -1,0 +1,164 @@
+"""One workload, with ridealong added. A second run makes our parts anew and changes no other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.errors import BadManifest
+from cluster.inject import containers, security, state, volumes
+from cluster.inject.containers import REPORT_MOUNT, SECRET_MOUNT, Plan
+from cluster.inject.request import MARK, SETTINGS, Defaults, check, ours, port, variable
+from cluster.inject.request import volume_names as asked_volumes
+from cluster.inject.workload import Warn, Workload, history_name
+from cluster.objects import (
+    OURS,
+    PORT_NAME,
+    PREFIX,
+    SIDECAR,
+    Object,
+    ensure,
+    entries,
+    mapping,
+    named,
+    number,
+    text,
+    unshared,
+)
+
+EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+_USUAL_GRACE_S = 30
+_ROOM_TO_SAVE_S = 30
+_OUR_VOLUMES = (state.NAME, SECRET_MOUNT["name"], REPORT_MOUNT["name"])
+
+
+@dataclass(frozen=True)
+class Injected:
+    workload: Object
+    claim: Object | None  # a new one, for the state folder
+    name: str
+
+
+def inject(
+    original: Object, flags: Mapping[str, str], defaults: Defaults, others: list[Object], warn: Warn
+) -> Injected:
+    workload = Workload(unshared(original))
+    if not entries(workload.pod, "containers"):
+        raise BadManifest("It has no containers.")
+    request = ours(mapping(workload.template, "metadata", "annotations")) | dict(flags)
+    check(request, defaults)
+    _refuse_clashes(workload, request)
+    before = named(entries(workload.pod, "initContainers"), SIDECAR)
+
+    name = history_name(workload, request.get("name"), warn)
+    data = [volumes.protect(workload, volume, warn) for volume in asked_volumes(request)]
+    home = state.place(workload, data, request.get("state-volume"), others, warn)
+    grace_s = number(workload.pod, "terminationGracePeriodSeconds")
+    if grace_s is None or not before:
+        grace_s = (_USUAL_GRACE_S if grace_s is None else grace_s) + _ROOM_TO_SAVE_S
+    plan = Plan(
+        request,
+        _image(request, defaults, before, warn),
+        name,
+        workload.index_field,
+        data,
+        home.mount,
+        security.identity(workload, data, request.get("run-as-user"), home.needs_root, warn),
+        grace_s,
+    )
+    added = [containers.restore(plan), containers.sidecar(plan)]
+    if before:
+        _compare(before, added[1], request, warn)
+
+    early = ensure(workload.pod, "initContainers", [], before="containers")
+    early[:] = [*added, *(container for container in early if container.get("name") not in OURS)]
+    workload.pod["terminationGracePeriodSeconds"] = grace_s
+    _add_volumes(workload, plan, home)
+    _annotate(workload, flags, data)
+    return Injected(unshared(workload.whole), home.claim, name)
+
+
+def _image(
+    request: Mapping[str, str], defaults: Defaults, before: Object | None, warn: Warn
+) -> str:
+    if image := request.get("image") or defaults.image or text(before or {}, "image"):
+        return image
+    warn(
+        f"No image was named, so it uses {defaults.fallback_image}, which no registry has. Build "
+        "one with `make image`, push it, and pass --image."
+    )
+    return defaults.fallback_image
+
+
+def _refuse_clashes(workload: Workload, request: Mapping[str, str]) -> None:
+    ours_by_name = [c for c in entries(workload.pod, "containers") if c.get("name") in OURS]
+    taken = [f"container named {container['name']}" for container in ours_by_name]
+    if MARK not in request:
+        early = entries(workload.pod, "initContainers")
+        taken += [f"container named {name}" for name in OURS if named(early, name)]
+        theirs = set(volumes.available(workload)) - {request.get("state-volume")}
+        taken += [f"volume named {name}" for name in _OUR_VOLUMES if name in theirs]
+    if taken:
+        raise BadManifest(f"It has a {taken[0]} that inject did not add. Rename or remove it.")
+    if reserved := set(asked_volumes(request)) & set(_OUR_VOLUMES):
+        raise BadManifest(f"{min(reserved)} is ridealong's own. Take it out of {PREFIX}volumes.")
+    for container in workload.apps:
+        for used in entries(container, "ports"):
+            if used.get("containerPort") == port(request):
+                raise BadManifest(f"The app uses port {port(request)}. Set {PREFIX}port.")
+            if used.get("name") == PORT_NAME:
+                raise BadManifest(f"The app has a port named {PORT_NAME}. Rename it.")
+
+
+def _compare(before: Object, after: Object, request: Mapping[str, str], warn: Warn) -> None:
+    """Someone may have edited what an earlier run wrote, or renamed the workload."""
+    old, new = ({text(e, "name"): e.get("value") for e in entries(c, "env")} for c in (before, after))
+    was, now = old.get("RIDEALONG_NAME"), new["RIDEALONG_NAME"]
+    if was != now and "name" not in request:
+        raise BadManifest(
+            f"Its name would change from {was} to {now}, and it would start empty. Set "
+            f"{PREFIX}name to the one that you mean."
+        )
+    if dropped := sorted(old.keys() - new.keys()):
+        settings = {variable(setting) for setting in SETTINGS}
+        where = "annotations" if settings.issuperset(dropped) else "the Secret"
+        warn(f"This removes {', '.join(dropped)} from the sidecar. To keep any, use {where}.")
+
+
+def _replace(items: list[Object], new: list[Object], names: tuple[object, ...]) -> None:
+    """Each takes the place of its namesake, so that a second run moves nothing."""
+    waiting = {item["name"]: item for item in new}
+    items[:] = [
+        waiting.pop(item["name"]) if item.get("name") in names else item
+        for item in items
+        if item.get("name") not in names or item["name"] in waiting
+    ]
+    items += waiting.values()
+
+
+def _add_volumes(workload: Workload, plan: Plan, home: state.State) -> None:
+    new = [home.volume] if home.volume else []
+    new.append({"name": SECRET_MOUNT["name"], "secret": {"secretName": plan.request["secret"]}})
+    if plan.reports:
+        new.append({"name": REPORT_MOUNT["name"], "emptyDir": {"medium": "Memory"}})
+    managed = tuple(name for name in _OUR_VOLUMES if name != plan.request.get("state-volume"))
+    _replace(ensure(workload.pod, "volumes", []), new, managed)
+    # One that is there is left as it is: claim templates cannot be changed.
+    claims = [mapping(claim, "metadata") for claim in workload.claim_templates]
+    if home.claim_template and not named(claims, state.NAME):
+        workload.claim_templates.append(home.claim_template)
+    report = [REPORT_MOUNT | {"readOnly": True}] if plan.reports else []
+    for app in workload.apps:
+        if report or entries(app, "volumeMounts"):
+            _replace(ensure(app, "volumeMounts", []), report, (REPORT_MOUNT["name"],))
+
+
+def _annotate(workload: Workload, flags: Mapping[str, str], data: list[volumes.Protected]) -> None:
+    metadata = ensure(workload.template, "metadata", {}, before="spec")
+    annotations = ensure(metadata, "annotations", {})
+    annotations |= {PREFIX + name: value for name, value in flags.items()}
+    annotations[PREFIX + MARK] = "true"
+    ours_on_disk = named(entries(workload.pod, "volumes"), state.NAME) or {}
+    local = [volume.name for volume in data if volume.kind in ("emptyDir", "hostPath")]
+    local += [state.NAME] if ours_on_disk.keys() & {"emptyDir", "hostPath"} else []
+    listed = [name.strip() for name in text(annotations, EVICTABLE).split(",") if name.strip()]
+    if local:
+        annotations[EVICTABLE] = ",".join(dict.fromkeys([*listed, *local]))

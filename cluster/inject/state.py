@@ -1,0 +1,106 @@
+"""A home for the state folder that lasts as long as the data, and that the app does not see."""
+
+import posixpath
+from dataclasses import dataclass
+
+from cluster.errors import BadManifest
+from cluster.inject import volumes
+from cluster.inject.volumes import Protected
+from cluster.inject.workload import Warn, Workload
+from cluster.objects import PREFIX, Object, mapping, text
+
+NAME = "ridealong-state"
+PATH = f"{volumes.HOME}/state"
+_CLAIM_SIZE = "1Gi"
+
+
+@dataclass(frozen=True)
+class State:
+    mount: Object
+    volume: Object | None = None
+    claim_template: Object | None = None
+    claim: Object | None = None
+    needs_root: bool = False
+
+
+def place(
+    workload: Workload, data: list[Protected], asked: str | None, others: list[Object], warn: Warn
+) -> State:
+    """`others` are the objects of the same file."""
+    lasting = next((volume for volume in data if volume.outlives_pod), None)
+    if asked:
+        return _chosen(workload, data, asked, lasting)
+    mount = {"name": NAME, "mountPath": PATH}
+    if lasting is None:
+        return State(mount, {"name": NAME, "emptyDir": {}})
+    # The kubelet makes a missing host folder for root alone.
+    on_host = lasting.kind == "hostPath"
+    if beside := lasting.parts[0].selector(under=".ridealong"):
+        return State(mount | {"name": lasting.name} | beside, needs_root=on_host)
+    if on_host:
+        path = posixpath.normpath(text(lasting.source, "path"))
+        if not path.startswith("/") or not path.strip("/"):
+            raise BadManifest(f"Volume {lasting.name} needs the path of a folder of its own.")
+        sibling = {"path": f"{path}.ridealong", "type": "DirectoryOrCreate"}
+        return State(mount, {"name": NAME, "hostPath": sibling}, needs_root=True)
+    if lasting.kind == "claimTemplate":
+        if NAME not in volumes.available(workload):
+            warn(
+                f"It gains the claim template {NAME}. To apply that to a StatefulSet that exists, "
+                "first delete it with --cascade=orphan."
+            )
+        spec = _claim_like(lasting.source)
+        return State(mount, claim_template={"metadata": {"name": NAME}, "spec": spec})
+    return _companion(workload, text(lasting.source, "claimName"), mount, others, warn)
+
+
+def _chosen(
+    workload: Workload, data: list[Protected], name: str, lasting: Protected | None
+) -> State:
+    volumes.require_known(workload, name)
+    if volumes.mounts_of(workload, name) or any(volume.name == name for volume in data):
+        raise BadManifest(f"{PREFIX}state-volume: the app uses {name}. Give it one of its own.")
+    chosen = volumes.protect(workload, name, warn=lambda _: None)
+    if lasting and not chosen.outlives_pod:
+        raise BadManifest(
+            f"{PREFIX}state-volume: {name} ends with the pod, but {lasting.name} does not. "
+            "Use a hostPath or a claim."
+        )
+    return State({"name": name, "mountPath": PATH}, needs_root=chosen.kind == "hostPath")
+
+
+def _companion(
+    workload: Workload, data_claim: str, mount: Object, others: list[Object], warn: Warn
+) -> State:
+    claims = {
+        text(mapping(other, "metadata"), "name"): other
+        for other in others
+        if other.get("kind") == "PersistentVolumeClaim"
+        and text(mapping(other, "metadata"), "namespace") == workload.namespace
+    }
+    if mapping(claims.get(data_claim, {}), "spec").get("volumeMode") == "Block":
+        raise BadManifest(
+            f"Claim {data_claim} is a raw block device, and ridealong saves files. Use "
+            "volumeMode: Filesystem."
+        )
+    name = f"{data_claim}-{NAME}"
+    volume = {"name": NAME, "persistentVolumeClaim": {"claimName": name}}
+    if name in claims:
+        return State(mount, volume)
+    if data_claim not in claims:
+        warn(f"Claim {data_claim} is not in this file, so {name} has the default storage class.")
+    claim = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name}
+        | ({"namespace": workload.namespace} if workload.namespace else {}),
+        "spec": _claim_like(claims.get(data_claim, {})),
+    }
+    return State(mount, volume, claim=claim)
+
+
+def _claim_like(claim: Object) -> Object:
+    spec = mapping(claim, "spec")
+    kept = {key: spec[key] for key in ("accessModes", "storageClassName") if key in spec}
+    size = {"resources": {"requests": {"storage": _CLAIM_SIZE}}}
+    return {"accessModes": ["ReadWriteOnce"]} | kept | size

@@ -1,0 +1,163 @@
+"""Which folders of a pod's volumes are protected, and how our containers mount them."""
+
+import difflib
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cluster.errors import BadManifest
+from cluster.inject.workload import Warn, Workload
+from cluster.objects import PREFIX, Object, entries, mapping, named, text
+from snapshots.catalog import VOLUME_NAME
+
+HOME = "/ridealong"
+_LOCAL = ("emptyDir", "ephemeral", "hostPath", "persistentVolumeClaim")
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A volume, or one subPath of it: one entry of RIDEALONG_VOLUMES."""
+
+    name: str
+    sub_path: str = ""
+    expands: bool = False
+    env: dict[str, Object] = field(default_factory=dict)  # what its subPathExpr refers to
+
+    @property
+    def path(self) -> str:
+        return f"{HOME}/volumes/{self.name}"
+
+    def selector(self, under: str = "") -> Object:
+        key = "subPathExpr" if self.expands else "subPath"
+        return {key: posixpath.join(under, self.sub_path)} if self.sub_path else {}
+
+
+@dataclass(frozen=True)
+class Protected:
+    name: str
+    kind: Literal["emptyDir", "ephemeral", "hostPath", "persistentVolumeClaim", "claimTemplate"]
+    source: Object
+    parts: list[Part]
+    writers: list[Object]
+
+    @property
+    def outlives_pod(self) -> bool:
+        return self.kind not in ("emptyDir", "ephemeral")
+
+
+def available(workload: Workload) -> list[str]:
+    claims = [mapping(claim, "metadata") for claim in workload.claim_templates]
+    return [text(volume, "name") for volume in (*entries(workload.pod, "volumes"), *claims)]
+
+
+def mounts_of(workload: Workload, name: str) -> list[tuple[Object, Object]]:
+    """Each with its container."""
+    return [
+        (container, mount)
+        for container in workload.apps
+        for mount in entries(container, "volumeMounts")
+        if mount.get("name") == name
+    ]
+
+
+def require_known(workload: Workload, name: str) -> None:
+    known = [found for found in available(workload) if not found.startswith("ridealong-")]
+    if name not in available(workload):
+        close = difflib.get_close_matches(name, known, 1)
+        remedy = f"Did you mean {close[0]}?" if close else "Name a volume, not its path."
+        listed = ", ".join(known) or "none"
+        raise BadManifest(f"It has no volume named {name!r} (it has: {listed}). {remedy}")
+
+
+def protect(workload: Workload, name: str, warn: Warn) -> Protected:
+    require_known(workload, name)
+    kind, source = _source(workload, name)
+    claim = mapping(source, "volumeClaimTemplate") if kind == "ephemeral" else source
+    devices = [device for app in workload.apps for device in entries(app, "volumeDevices")]
+    if (
+        named(devices, name)
+        or mapping(claim, "spec").get("volumeMode") == "Block"
+        or source.get("type") == "BlockDevice"
+    ):
+        raise BadManifest(
+            f"Volume {name} is a raw block device, and ridealong saves files. Use "
+            "volumeMode: Filesystem with volumeMounts."
+        )
+    if kind == "hostPath" and text(source, "type") not in ("", "Directory", "DirectoryOrCreate"):
+        raise BadManifest(f"Volume {name} is a {source['type']}. Mount the folder that holds it.")
+    if source.get("readOnly"):
+        raise BadManifest(f"Volume {name} is read-only, so it could not be restored. Allow writes.")
+    mounts = mounts_of(workload, name)
+    if not mounts:
+        warn(f"No container mounts volume {name}, so there will be nothing to save in it.")
+    # The rest of a disk that outlives the pod may be someone else's, and a restore would wipe it.
+    shared = kind not in ("emptyDir", "ephemeral")
+    parts = _parts(name, mounts) if shared and mounts else [Part(name)]
+    if workload.at_once > 1 and not all(part.env for part in parts):
+        remedy = "or a subPathExpr with the pod's name."
+        if kind == "persistentVolumeClaim":
+            raise BadManifest(f"Its replicas would share {name}. Use volumeClaimTemplates {remedy}")
+        if kind == "hostPath":
+            warn(f"Two replicas on one node would share {name}. Use pod anti-affinity {remedy}")
+    writers = [container for container, mount in mounts if not mount.get("readOnly")]
+    return Protected(name, kind, source, parts, writers)  # type: ignore[arg-type]
+
+
+def _source(workload: Workload, name: str) -> tuple[str, Object]:
+    for claim in workload.claim_templates:
+        if mapping(claim, "metadata").get("name") == name:
+            return "claimTemplate", claim
+    volume = named(entries(workload.pod, "volumes"), name) or {}
+    kinds = [key for key, source in volume.items() if key != "name" and source is not None]
+    kind = kinds[0] if kinds else "emptyDir"  # as Kubernetes takes it
+    if kind not in _LOCAL:
+        raise BadManifest(
+            f"Volume {name} is of type {kind}. ridealong protects emptyDir, hostPath and claims; "
+            f"take it out of {PREFIX}volumes."
+        )
+    return kind, mapping(volume, kind)
+
+
+def _parts(volume: str, mounts: list[tuple[Object, Object]]) -> list[Part]:
+    found: dict[str, Part] = {}
+    for container, mount in mounts:
+        written = text(mount, "subPathExpr") or text(mount, "subPath")
+        if posixpath.normpath(written) == ".":
+            return [Part(volume)]
+        env: dict[str, Object] = {}
+        path = _expand(written, entries(container, "env"), env) if mount.get("subPathExpr") else ""
+        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", posixpath.normpath(written)).strip("-")
+        part = Part(f"{volume}.{slug}", posixpath.normpath(path or written), "$" in path, env)
+        if found.setdefault(part.name, part) != part or not re.fullmatch(VOLUME_NAME, part.name):
+            raise BadManifest(
+                f"The subPath {written!r} of volume {volume} gives no name of its own "
+                f"({part.name}). Use a shorter or more distinct one."
+            )
+    outermost: list[Part] = []
+    for part in sorted(found.values(), key=lambda part: part.sub_path):
+        if not any(f"{part.sub_path}/".startswith(f"{outer.sub_path}/") for outer in outermost):
+            outermost.append(part)
+    return outermost
+
+
+def _expand(expression: str, defined: list[Object], needed: dict[str, Object]) -> str:
+    """Fill in the app's literal variables, and point the others at copies of our own."""
+
+    def fill(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        places = [i for i, entry in enumerate(defined) if entry.get("name") == match[1]]
+        if not places:
+            raise BadManifest(
+                f"A subPathExpr uses {match[0]}, which is not in that container's `env`. "
+                "Define it there."
+            )
+        entry = defined[places[-1]]
+        if entry.get("valueFrom"):
+            needed[f"APP_{match[1]}"] = mapping(entry, "valueFrom")
+            return f"$(APP_{match[1]})"
+        return _expand(text(entry, "value"), defined[: places[-1]], needed)
+
+    return _REFERENCE.sub(fill, expression)

@@ -1,0 +1,48 @@
+"""`inject`: a file in, a file out."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from backends.errors import BadSettings
+from cluster.inject.documents import inject_all
+from cluster.inject.request import Defaults
+from cluster.manifest.files import rewrite
+from ridealong.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Stand-ins for what a pod gets from its Secret and from inject itself.
+_THE_REST = {
+    "RIDEALONG_STORE": "s3://bucket",
+    "RIDEALONG_NAME": "name",
+    "RIDEALONG_VOLUMES": "stand.in=/ridealong/volumes/any",
+    "RIDEALONG_STATE_DIR": "/ridealong/state",
+}
+
+
+def check_variables(variables: Mapping[str, str]) -> None:
+    """With the checks that the sidecar will make."""
+    settings = Settings({}, _THE_REST | dict(variables))
+    settings.config()
+    settings.patience_s()
+    settings.log_level()
+    if settings.store_url().scheme == "file":
+        raise BadSettings("RIDEALONG_STORE: a folder cannot follow a pod. Use s3:// or gs://.")
+
+
+def defaults(image: str | None) -> Defaults:
+    return Defaults(image, f"ridealong:{metadata.version('ridealong')}", check_variables)
+
+
+def inject(settings: Settings, file: str, flags: Mapping[str, str]) -> None:
+    """Nothing is printed unless all of it could be done."""
+    data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    image = settings.environ.get("RIDEALONG_IMAGE", "").strip() or None
+    warn = partial(log.warning, "%s")
+    result = rewrite(data, lambda documents: inject_all(documents, flags, defaults(image), warn))
+    sys.stdout.buffer.write(result)
+    sys.stdout.buffer.flush()

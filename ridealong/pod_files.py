@@ -1,0 +1,24 @@
+"""Files that tell a pod's operator and its app what happened."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ridealong import render
+from snapshots.disk.state import Arrival
+
+_TERMINATION_LOG = "/dev/termination-log"
+_MOST_BYTES = 4096  # the kubelet keeps only the end of a longer one
+
+
+def say_last_words(message: str) -> None:
+    """For `kubectl describe pod`. The kubelet makes the file, so elsewhere this does nothing."""
+    with suppress(OSError), open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+        file.write(message.encode(errors="backslashreplace")[:_MOST_BYTES])
+
+
+def write_report(file: Path, arrival: Arrival) -> None:
+    draft = file.with_name(f".{file.name}.new")
+    draft.write_text(render.as_json(arrival) + "\n")
+    draft.chmod(0o644)  # the app may be another user
+    draft.replace(file)
