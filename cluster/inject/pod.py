@@ -110,7 +110,9 @@ def _refuse_clashes(workload: Workload, request: Mapping[str, str]) -> None:
 
 def _compare(before: Object, after: Object, request: Mapping[str, str], warn: Warn) -> None:
     """Someone may have edited what an earlier run wrote, or renamed the workload."""
-    old, new = ({text(e, "name"): e.get("value") for e in entries(c, "env")} for c in (before, after))
+    old, new = (
+        {text(e, "name"): e.get("value") for e in entries(c, "env")} for c in (before, after)
+    )
     was, now = old.get("RIDEALONG_NAME"), new["RIDEALONG_NAME"]
     if was != now and "name" not in request:
         raise BadManifest(
