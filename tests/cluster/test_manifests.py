@@ -61,6 +61,9 @@ def test_the_example_with_two_volumes_moves_both(space):
 
     assert new.run("cat /files/own /index/own") == "a\nb\n"
     assert json.loads(space.kubectl("logs", "library-0", "-c", "app"))["outcome"] == "restored"
+    for host in ("127.0.0.1", "[::1]"):
+        ask = f"import urllib.request as u; print(u.urlopen('http://{host}:9477/status').read())"
+        assert '"outcome":"restored"' in new.run(f'python3 -c "{ask}"')
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ import subprocess
 from contextlib import suppress
 
 from backends.errors import BadSettings
+from ridealong.cli import app
 from snapshots.errors import NoHistory, NoSidecar, NoSuchSnapshot
 from tests.e2e.conftest import on
 from tests.support import trees
 from tests.support.pods import PASSWORD, RIDEALONG
 
-COMMANDS = ["demo", "run", "restore", "sidecar", "flush", "status", "snapshots", "export"]
+COMMANDS = [command.name for command in app.registered_commands]
 
 
 def ridealong(*arguments):

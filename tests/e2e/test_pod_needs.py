@@ -1,0 +1,65 @@
+"""What a pod relies on, as far as it can be shown without a cluster."""
+
+import json
+import re
+from pathlib import Path
+
+import boto3
+import pytest
+
+from backends.errors import AccessDenied, BadSettings
+from cluster.errors import ClusterUnavailable
+from tests.e2e.conftest import on
+from tests.support import servers
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@on("file")
+def test_the_app_can_read_how_much_may_be_lost(site):
+    old, new = site.pod("old", lease_ttl="1s", window="7m"), site.pod("new")
+    old.up().kill()
+    report = new.home / "report.json"
+
+    said = json.loads(new.run("run", "cat", report, report_file=report).stdout)
+
+    assert (said["outcome"], said["lost_window_s"]) == ("restored", 420)
+    assert said["commit_time"] <= said["lost_after"] < said["at"]
+    new.start("restore", report_file=new.data / "report").fails(BadSettings, "inside volume")
+
+
+@on("minio")
+def test_the_documented_policy_is_enough_and_keeps_teams_apart(site):
+    policy = re.search(r"```json(.*?)```", (DOCS / "buckets.md").read_text(), re.DOTALL)[1]
+    policy = policy.replace("BUCKET", site.bucket).replace("PREFIX/NAMESPACE", "pre/team")
+    root = boto3.Session(servers.ACCESS_KEY, servers.SECRET_KEY, region_name="us-east-1")
+    keys = root.client("sts", endpoint_url=site.server.endpoint).assume_role(
+        RoleArn="arn:aws:iam::000000000000:role/any", RoleSessionName="test", Policy=policy
+    )["Credentials"]
+    site.env |= {
+        "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": keys["SessionToken"],
+    }
+
+    site.seed({"file": "x"})
+    assert site.pod("new").run("run", "cat", site.folder / "new/data/file").stdout == "x"
+    site.pod("other", name="rivals/app-0").start("restore").fails(AccessDenied)
+
+
+@on("file")
+@pytest.mark.parametrize("command", [("status", "-A"), ("evacuate", "n1")])
+def test_a_cluster_that_cannot_be_reached_is_one_clear_line(site, command):
+    pod = site.pod("pod")
+    file = pod.env["KUBECONFIG"] = str(pod.home / "config")
+    pod.start(*command).fails(BadSettings, file)
+    with servers.reserved_port() as port:
+        config = {
+            "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+            "users": [{"name": "a", "user": {"token": "dummy"}}],
+        }
+        Path(file).write_text(json.dumps(config))
+        pod.start(*command).fails(ClusterUnavailable, f"127.0.0.1:{port}")
+        pod.start(*command, "--context", "b").fails(BadSettings, "'b' not found")
