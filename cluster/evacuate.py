@@ -18,7 +18,7 @@ from cluster.sidecars import Sidecars
 log = logging.getLogger(__name__)
 
 Result = Literal[
-    "saved", "not_started", "gone", "unsaved",  # after the flush
+    "saved", "not_started", "finished", "unsaved",  # after the flush
     "moved", "moved_with_loss", "not_evicted", "not_replaced",  # after the drain
     "would_flush", "would_evict",  # of a dry run
 ]  # fmt: skip
@@ -54,7 +54,7 @@ class Report:
         if unsaved := having("unsaved"):
             return Unsaved(f"Not saved, and not safe to evict: {unsaved}.{cordon}")
         if lossy := having("moved_with_loss"):
-            return Unsaved(f"Moved, but the last writes may be gone: {lossy}.{cordon}")
+            return Unsaved(f"Moved, but without all their data: {lossy}.{cordon}")
         if stuck := having("not_evicted", "not_replaced"):
             return NotDrained(f"Not running elsewhere: {stuck}.{cordon}")
         return None
@@ -68,11 +68,12 @@ class Evacuation:
         self._node = node
         self._deadline = clock.monotonic() + timeout_s
         self._flushed_at: dict[str, float] = {}
+        self._histories: dict[str, str | None] = {}
 
     def run(self, *, drain: bool, dry_run: bool) -> Report:
         self._cordon(dry_run)
         found = self._sidecars.pods(fieldSelector=f"spec.nodeName={self._node}")
-        running = [pod for pod in found if not pod.finished]
+        running = [pod for pod in found if not pod.finished or pod.left_data_behind]
         pods = [pod for pod in running if pod.sidecar]
         if dry_run:
             outcomes = _together(pods, lambda pod: self._foresee(pod, drain))
@@ -98,7 +99,9 @@ class Evacuation:
 
     def _at_risk_s(self, pod: Pod) -> float | None:
         with suppress(RidealongError):
-            return self._sidecars.status(pod).get("at_risk_s")
+            status = self._sidecars.status(pod)
+            self._histories[pod.uid] = status.get("history")
+            return status.get("at_risk_s")
         return None
 
     def _again(self, pod: Pod) -> Pod | None:
@@ -114,9 +117,13 @@ class Evacuation:
             commit = self._sidecars.flush(pod, max(1.0, self._left_s()))
         except RidealongError as error:
             with suppress(RidealongError):
-                now = self._again(pod)
-                if now is None or (now.finished and now.sidecar_exit_code == 0):
-                    return Outcome(pod.namespace, pod.name, "gone")
+                if (now := self._again(pod)) is None:
+                    message = (
+                        "It was deleted before it confirmed a save. See its successor's status."
+                    )
+                    return Outcome(pod.namespace, pod.name, "unsaved", message=message)
+                if now.finished and now.sidecar_exit_code == 0:
+                    return Outcome(pod.namespace, pod.name, "finished", 0.0)
             at_risk_s = self._at_risk_s(pod)
             return Outcome(pod.namespace, pod.name, "unsaved", at_risk_s, message=str(error))
         self._flushed_at[pod.uid] = self._clock.monotonic()
@@ -152,11 +159,15 @@ class Evacuation:
                     with suppress(RidealongError):
                         pod = self._again(pod) or pod
                     outcome = self._flush(pod)
-                    if outcome.result in ("unsaved", "gone"):
+                    if outcome.result in ("unsaved", "finished"):
                         return outcome
+                try:
+                    elders = {sibling.uid for sibling in self._siblings(pod)}
+                except RidealongError as error:
+                    return replace(outcome, result="not_evicted", message=str(error))
                 if not (obstacle := self._evict(pod, dry_run=False)):
                     log.info("Evicted %s/%s. Waiting for its replacement.", pod.namespace, pod.name)
-                    return self._await_replacement(pod, outcome)
+                    return self._await_replacement(pod, elders, outcome)
             if isinstance(obstacle, ClusterDenied) or self._left_s() <= 0:
                 return replace(outcome, result="not_evicted", message=str(obstacle))
             if not said:
@@ -182,37 +193,50 @@ class Evacuation:
             return error
         return None
 
-    def _await_replacement(self, pod: Pod, outcome: Outcome) -> Outcome:
+    def _siblings(self, pod: Pod) -> list[Pod]:
         labels = mapping(pod.metadata, "labels")
         selector = {"labelSelector": ",".join(f"{key}={value}" for key, value in labels.items())}
         if (pod.controller or {}).get("kind") == "StatefulSet":
             selector = {"fieldSelector": f"metadata.name={pod.name}"}
+        return list(self._sidecars.pods(pod.namespace, **selector))
+
+    def _await_replacement(self, pod: Pod, elders: set[str], outcome: Outcome) -> Outcome:
         while True:
             trouble = "No replacement has been made."
             try:
-                for new in self._sidecars.pods(pod.namespace, **selector):
-                    if new.replaces(pod) and new.serving:
-                        return self._arrived(new, outcome)
-                    if new.replaces(pod):
+                for new in self._siblings(pod):
+                    if new.replaces(pod) and not (new.uid in elders and new.finished):
+                        if new.serving:
+                            return self._arrived(pod, new, outcome)
                         trouble = f"{new.name} is not ready: {new.trouble}."
             except RidealongError as error:
-                trouble = str(error)
+                trouble = f"The handover could not be confirmed. {error}"
             if self._left_s() <= 0:
                 return replace(outcome, result="not_replaced", at_risk_s=None, message=trouble)
             self._clock.sleep(_POLL_S)
 
-    def _arrived(self, new: Pod, outcome: Outcome) -> Outcome:
+    def _arrived(self, old: Pod, new: Pod, outcome: Outcome) -> Outcome:
         """The app wrote on after the flush, and only its successor knows if that was saved."""
         moved = replace(
             outcome, result="moved", at_risk_s=None, replacement=new.name, new_node=new.node
         )
-        try:
-            arrival = mapping(self._sidecars.status(new), "restore")
-        except RidealongError as error:
-            return replace(moved, message=f"Its last save could not be confirmed. {error}")
+        if not new.sidecar:
+            message = "It is not protected, so it restored nothing. Inject its workload again."
+            return replace(moved, result="moved_with_loss", message=message)
+        if new.finished:
+            return replace(moved, message="It has finished, so it cannot confirm the handover.")
+        status = self._sidecars.status(new)
+        arrival = mapping(status, "restore")
+        afresh = outcome.commit and arrival.get("outcome") == "new"
+        if afresh or self._histories.get(old.uid) not in (None, status.get("history")):
+            message = "It did not start from the old pod's data. Check its name and its store."
+            return replace(moved, result="moved_with_loss", message=message)
         if lost_after := arrival.get("lost_after"):
             message = f"The last stop was unclean: writes after {lost_after} may be gone."
             return replace(moved, result="moved_with_loss", message=message)
+        if new.node == self._node:
+            message = "It came back to this node. Check its nodeName and tolerations."
+            return replace(moved, result="not_replaced", message=message)
         return replace(moved, at_risk_s=0.0, commit=arrival.get("commit"))
 
 

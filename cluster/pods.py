@@ -89,12 +89,20 @@ class Pod:
         """Its app never ran, and it has no disk on which an earlier pod's may have."""
         status = named(self._containers, SIDECAR) or {}
         ran = status.get("containerID") or status.get("restartCount") or status.get("lastState")
+        return self._status.get("phase") == "Pending" and not ran and not self._has_lasting_disk
+
+    @property
+    def left_data_behind(self) -> bool:
+        """Its last save failed, so its disk may hold the only copy."""
+        return self.finished and bool(self.sidecar_exit_code) and self._has_lasting_disk
+
+    @property
+    def _has_lasting_disk(self) -> bool:
         mounted = {mount["name"] for mount in entries(self.sidecar or {}, "volumeMounts")}
-        lasting = any(
+        return any(
             volume["name"] in mounted and volume.keys() & {"hostPath", "persistentVolumeClaim"}
             for volume in entries(self._spec, "volumes")
         )
-        return self._status.get("phase") == "Pending" and not ran and not lasting
 
     @property
     def trouble(self) -> str:

@@ -76,7 +76,7 @@ def sidecar(plan: Plan) -> Object:
 def _common(plan: Plan, name: str, command: str) -> Object:
     pull = plan.request.get("image-pull-policy")
     mounts = [
-        {"name": volume.name, "mountPath": part.path} | part.selector()
+        {"name": volume.name, "mountPath": part.path} | part.selector
         for volume in plan.data
         for part in volume.parts
     ]
@@ -104,7 +104,8 @@ def _env(plan: Plan) -> list[Object]:
         "POD_NAME": "metadata.name",
         "POD_INDEX": plan.index_field,
     }
-    fields = {name: path for name, path in fields.items() if f"$({name})" in plan.name}
+    used = plan.name + plan.state_mount.get("subPathExpr", "")
+    fields = {name: path for name, path in fields.items() if f"$({name})" in used}
     fields["RIDEALONG_OWNER"] = "metadata.uid"
     sources: dict[str, Object] = {n: {"fieldRef": {"fieldPath": p}} for n, p in fields.items()}
     parts = [part for volume in plan.data for part in volume.parts]

@@ -10,6 +10,7 @@ from cluster.inject.workload import KINDS, Warn, Workload, is_workload, title
 from cluster.objects import PREFIX, Object, mapping, unshared
 
 _KINDS = ", ".join(KINDS)
+_OTHER_WORKLOADS = (*KINDS, "DaemonSet", "ReplicaSet", "ReplicationController", "Rollout")
 
 
 def inject_all(
@@ -61,6 +62,7 @@ class _Run:
         self.defaults = defaults
         self.warn = warn
         self.names: dict[tuple[str, ...], str] = {}
+        self.claimed: list[tuple[tuple[str, object], volumes.Part, str]] = []
 
     def document(self, document: Any) -> list[Any]:
         if _is_list(document):
@@ -81,11 +83,14 @@ class _Run:
             if _annotated(original, "spec", "template"):
                 version = original.get("apiVersion")
                 raise BadManifest(f"This kind of {version} is not supported. Use one of {_KINDS}.")
+            if "volumes" in self.flags and original.get("kind") in _OTHER_WORKLOADS:
+                warn("This kind is not supported, so it is left unprotected.")
             return [original]
         if not self._is_meant(Workload(original), warn):
             return [original]
         injected = pod.inject(original, self.flags, self.defaults, self.objects, warn)
         self._take_name(Workload(injected.workload), injected.name)
+        self._take_claims(Workload(injected.workload), injected.data)
         if injected.claim:
             self.objects.append(injected.claim)
             return [injected.workload, unshared(injected.claim)]
@@ -107,6 +112,10 @@ class _Run:
         def has_any(candidate: Workload) -> bool:
             return bool(asked.intersection(volumes.available(candidate)))
 
+        mounts = [mount for name in asked for _, mount in volumes.mounts_of(workload, name)]
+        if mounts and all(mount.get("readOnly") for mount in mounts):
+            warn(f"It only reads {' and '.join(sorted(asked))}, so it is left unprotected.")
+            return False
         # If none has them, each is meant, and the first says what is wrong.
         workloads = map(Workload, filter(is_workload, self.objects))
         if has_any(workload) or not any(map(has_any, workloads)):
@@ -126,3 +135,15 @@ class _Run:
                 f"It would share the name {name} with {self.names[key]}. Give each its own "
                 f"{PREFIX}name."
             )
+
+    def _take_claims(self, workload: Workload, data: list[volumes.Protected]) -> None:
+        for volume in (v for v in data if v.kind == "persistentVolumeClaim"):
+            claim = (workload.namespace, volume.source.get("claimName"))
+            for part in (part for part in volume.parts if not part.per_pod):
+                for taken, theirs, owner in self.claimed:
+                    if taken == claim and part.overlaps(theirs) and owner != title(workload.whole):
+                        raise BadManifest(
+                            f"It would share the claim {claim[1]} with {owner}, and a restore by "
+                            "one would wipe it under the other. Protect it in one of them."
+                        )
+                self.claimed.append((claim, part, title(workload.whole)))

@@ -1,5 +1,6 @@
 """One workload, with ridealong added. A second run makes our parts anew and changes no other."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ class Injected:
     workload: Object
     claim: Object | None  # a new one, for the state folder
     name: str
+    data: list[volumes.Protected]
 
 
 def inject(
@@ -72,8 +74,8 @@ def inject(
     early[:] = [*added, *(container for container in early if container.get("name") not in OURS)]
     workload.pod["terminationGracePeriodSeconds"] = grace_s
     _add_volumes(workload, plan, home)
-    _annotate(workload, flags, data)
-    return Injected(unshared(workload.whole), home.claim, name)
+    _annotate(workload, flags, data, before or {})
+    return Injected(unshared(workload.whole), home.claim, name, data)
 
 
 def _image(
@@ -119,6 +121,15 @@ def _compare(before: Object, after: Object, request: Mapping[str, str], warn: Wa
             f"Its name would change from {was} to {now}, and it would start empty. Set "
             f"{PREFIX}name to the one that you mean."
         )
+    if was != now:
+        warn(f"Its name changes from {was} to {now}, so it leaves the former's data behind.")
+    saved = [re.findall(r"([^,=]+)=", str(env.get("RIDEALONG_VOLUMES"))) for env in (old, new)]
+    meant = re.split(r"[\s,]+", request.get("drop-volumes", ""))
+    if was == now and (lost := sorted({*saved[0]} - {*saved[1], *meant})):
+        raise BadManifest(
+            f"It would stop saving and restoring {', '.join(lost)}. "
+            f"Put its mounts back, or confirm with {PREFIX}drop-volumes."
+        )
     if dropped := sorted(old.keys() - new.keys()):
         settings = {variable(setting) for setting in SETTINGS}
         where = "annotations" if settings.issuperset(dropped) else "the Secret"
@@ -153,7 +164,9 @@ def _add_volumes(workload: Workload, plan: Plan, home: state.State) -> None:
             _replace(ensure(app, "volumeMounts", []), report, (REPORT_MOUNT["name"],))
 
 
-def _annotate(workload: Workload, flags: Mapping[str, str], data: list[volumes.Protected]) -> None:
+def _annotate(
+    workload: Workload, flags: Mapping[str, str], data: list[volumes.Protected], before: Object
+) -> None:
     metadata = ensure(workload.template, "metadata", {}, before="spec")
     annotations = ensure(metadata, "annotations", {})
     annotations |= {PREFIX + name: value for name, value in flags.items()}
@@ -162,5 +175,8 @@ def _annotate(workload: Workload, flags: Mapping[str, str], data: list[volumes.P
     local = [volume.name for volume in data if volume.kind in ("emptyDir", "hostPath")]
     local += [state.NAME] if ours_on_disk.keys() & {"emptyDir", "hostPath"} else []
     listed = [name.strip() for name in text(annotations, EVICTABLE).split(",") if name.strip()]
-    if local:
+    # One that is no longer protected is no longer safe to evict.
+    listed = [n for n in listed if n in local or not named(entries(before, "volumeMounts"), n)]
+    annotations.pop(EVICTABLE, None)
+    if local or listed:
         annotations[EVICTABLE] = ",".join(dict.fromkeys([*listed, *local]))

@@ -27,6 +27,8 @@ def identity(
     )
     if asked:
         user = int(asked)
+        if user and needs_root:
+            warn(f"Make its state folder on each node first, so that user {user} can write it.")
     elif needs_root or may_be_root or not known:
         user = 0
         if not needs_root and not may_be_root:

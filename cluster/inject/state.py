@@ -35,8 +35,13 @@ def place(
         return State(mount, {"name": NAME, "emptyDir": {}})
     # The kubelet makes a missing host folder for root alone.
     on_host = lasting.kind == "hostPath"
-    if beside := lasting.parts[0].selector(under=".ridealong"):
-        return State(mount | {"name": lasting.name} | beside, needs_root=on_host)
+    if lasting.parts[0].sub_path:
+        # Pods that would share a folder share this too, and so its lock keeps the second out.
+        own = f"$(POD_NAMESPACE)/{workload.kind.lower()}/{workload.name}"
+        if all(part.per_pod for part in lasting.parts):
+            own = "$(RIDEALONG_NAME)"
+        beside = {"name": lasting.name, "subPathExpr": f".ridealong/{own}"}
+        return State(mount | beside, needs_root=on_host)
     if on_host:
         path = posixpath.normpath(text(lasting.source, "path"))
         if not path.startswith("/") or not path.strip("/"):

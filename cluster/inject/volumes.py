@@ -13,6 +13,7 @@ from snapshots.catalog import VOLUME_NAME
 
 HOME = "/ridealong"
 _LOCAL = ("emptyDir", "ephemeral", "hostPath", "persistentVolumeClaim")
+_PER_POD = re.compile(r"metadata\.(name|uid|\w+\['.*(-index|pod-name)'\])")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 
@@ -29,9 +30,20 @@ class Part:
     def path(self) -> str:
         return f"{HOME}/volumes/{self.name}"
 
-    def selector(self, under: str = "") -> Object:
-        key = "subPathExpr" if self.expands else "subPath"
-        return {key: posixpath.join(under, self.sub_path)} if self.sub_path else {}
+    @property
+    def per_pod(self) -> bool:
+        paths = (text(mapping(source, "fieldRef"), "fieldPath") for source in self.env.values())
+        return any(map(_PER_POD.fullmatch, paths))
+
+    @property
+    def selector(self) -> Object:
+        return (
+            {"subPathExpr" if self.expands else "subPath": self.sub_path} if self.sub_path else {}
+        )
+
+    def overlaps(self, other: "Part") -> bool:
+        shorter, longer = sorted((self.sub_path, other.sub_path), key=len)
+        return not shorter or f"{longer}/".startswith(f"{shorter}/")
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,7 @@ def protect(workload: Workload, name: str, warn: Warn) -> Protected:
     # The rest of a disk that outlives the pod may be someone else's, and a restore would wipe it.
     shared = kind not in ("emptyDir", "ephemeral")
     parts = _parts(name, mounts) if shared and mounts else [Part(name)]
-    if workload.at_once > 1 and not all(part.env for part in parts):
+    if workload.at_once > 1 and not all(part.per_pod for part in parts):
         remedy = "or a subPathExpr with the pod's name."
         if kind == "persistentVolumeClaim":
             raise BadManifest(f"Its replicas would share {name}. Use volumeClaimTemplates {remedy}")
@@ -137,7 +149,7 @@ def _parts(volume: str, mounts: list[tuple[Object, Object]]) -> list[Part]:
             )
     outermost: list[Part] = []
     for part in sorted(found.values(), key=lambda part: part.sub_path):
-        if not any(f"{part.sub_path}/".startswith(f"{outer.sub_path}/") for outer in outermost):
+        if not any(map(part.overlaps, outermost)):
             outermost.append(part)
     return outermost
 

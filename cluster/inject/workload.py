@@ -99,6 +99,12 @@ def history_name(workload: Workload, asked: str | None, warn: Warn) -> str:
             "It has no fixed name, so each pod would start empty. Set metadata.name, or "
             f"{PREFIX}name to a name that stays the same."
         )
+    owners = entries(mapping(workload.whole, "metadata"), "ownerReferences")
+    if kind == "Pod" and not asked and any(owner.get("controller") for owner in owners):
+        raise BadManifest(
+            f"It belongs to a {owners[0].get('kind')}, whose next pod would not be protected. "
+            "Inject the workload that makes it."
+        )
     index = "/$(POD_INDEX)" if workload.index_field else ""
     own = "$(POD_NAME)" if keeps_pod_name else f"{kind.lower()}/{workload.name}{index}"
     name = (asked or f"$(POD_NAMESPACE)/{own}").strip("/")

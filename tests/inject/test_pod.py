@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.errors import BadManifest
 from cluster.inject.pod import EVICTABLE
 from ridealong import options, values
 from tests.inject.samples import app, by_name, env_of, inject, ours, pod_of, template_of, workload
@@ -175,19 +176,20 @@ def test_of_a_lasting_disk_only_the_mounted_folders_are_touched():
         "data.db": ("data", "db"),
         "data.db-old": ("data", "db-old"),
         "data.files": ("data", "files"),
-        "(state)": ("data", ".ridealong/db"),
+        "(state)": ("data", ".ridealong/$(POD_NAMESPACE)/statefulset/web"),
     }
 
 
 def test_a_sub_path_expression_keeps_its_meaning():
     env = [
-        {"name": "POD_NAME", "valueFrom": field("metadata.labels['id']")},
+        {"name": "POD_NAME", "valueFrom": field("metadata.name")},
         {"name": "DIR", "value": "pods/$(POD_NAME)"},
     ]
     apps = [app(mounts=[{"subPathExpr": "$(DIR)"}], env=env)]
     result = inject(workload(volume=CLAIM, containers=apps, spec={"replicas": 2}))
     assert mounts(result)["data.DIR"] == ("data", "pods/$(APP_POD_NAME)")
-    assert env_of(ours(result)[0])["APP_POD_NAME"] == field("metadata.labels['id']")
+    assert mounts(result)["(state)"] == ("data", ".ridealong/$(RIDEALONG_NAME)")
+    assert env_of(ours(result)[0])["APP_POD_NAME"] == field("metadata.name")
 
 
 def test_a_claim_gains_a_companion_of_its_class():
@@ -222,3 +224,21 @@ def test_with_flags_a_workload_without_the_volume_is_left_and_named():
     first, second = inject(wanted, other, warnings=warnings, volumes="data", secret="s")
     assert (ours(first)[1]["envFrom"], second) == ([{"secretRef": {"name": "s"}}], other)
     assert warnings == ["Deployment proxy: It has no volume named data, so it is left unprotected."]
+
+
+def test_with_flags_a_reader_and_another_kind_are_left_and_named():
+    reader = workload("Job", volume=CLAIM, containers=[app(mounts=[{"readOnly": True}])])
+    given, warnings = [workload(), reader, workload("DaemonSet")], []
+    for each in given[1:]:
+        del template_of(each)["metadata"]
+    assert inject(*given, warnings=warnings, volumes="data")[1:] == given[1:]
+    assert [warning.split(":")[0] for warning in warnings] == ["Job web", "DaemonSet web"]
+
+
+def test_a_volume_that_is_dropped_is_no_longer_safe_to_evict():
+    given = workload(asked={"volumes": "data,wal"})
+    pod_of(given)["volumes"].append({"name": "wal"})
+    with pytest.raises(BadManifest, match="stop saving and restoring wal"):
+        inject(inject(given), volumes="data")
+    result = inject(inject(given), volumes="data", drop_volumes="wal")
+    assert template_of(result)["metadata"]["annotations"][EVICTABLE] == "data,ridealong-state"

@@ -15,6 +15,11 @@ CLAIM = {"persistentVolumeClaim": {"claimName": "disk"}}
 BLOCK_CLAIM = BLOCK | {"kind": "PersistentVolumeClaim", "metadata": {"name": "disk"}}
 RECREATE = {"strategy": {"type": "Recreate"}}
 DEVICE = {"name": "app", "volumeDevices": [{"name": "data"}]}
+OWNED = [{"kind": "ReplicaSet", "controller": True}]
+BY_NAMESPACE = app(
+    mounts=[{"subPathExpr": "$(NS)"}],
+    env=[{"name": "NS", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}],
+)
 UNASKED = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": {}}
 
 
@@ -45,6 +50,17 @@ REFUSED = {
     "folder of its own": [workload(volume={"hostPath": {"path": "/"}})],
     "read-only": [workload(volume={"persistentVolumeClaim": {"claimName": "a", "readOnly": True}})],
     "share data. Use volumeClaimTemplates": [workload(volume=CLAIM, spec={"replicas": 2})],
+    "replicas would share data": [
+        workload(volume=CLAIM, spec={"replicas": 2}, containers=[BY_NAMESPACE])
+    ],
+    "share the claim disk with StatefulSet web": [
+        on_claim({"subPath": "a"}),
+        workload("Job", volume=CLAIM),
+    ],
+    "belongs to a ReplicaSet": [
+        workload("Pod")
+        | {"metadata": {"name": "a", "annotations": ASKED, "ownerReferences": OWNED}}
+    ],
     "not in that container's `env`": [on_claim({"subPathExpr": "$(A)"})],
     "no name of its own": [on_claim({"subPath": "a/b"}, {"subPath": "a-b"})],
     "the app uses data": [workload(asked={"state-volume": "data"})],
