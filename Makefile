@@ -28,7 +28,7 @@ image:
 
 test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio git
+	@.venv/bin/python scripts/tools.py restic minio git promtool
 	$(RUN) pytest -n 3 $(ARGS)
 
 cluster-test:

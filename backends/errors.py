@@ -7,6 +7,7 @@ docs/exit-codes.md lists them all.
 
 class RidealongError(Exception):
     exit_code = 1
+    lasting = True  # trying again soon would end the same way
 
 
 class BadSettings(RidealongError):
@@ -17,6 +18,7 @@ class StoreUnavailable(RidealongError):
     """Worth trying again. After a write, it is unknown whether the write landed."""
 
     exit_code = 10
+    lasting = False
 
 
 class AccessDenied(RidealongError):

@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
@@ -39,6 +40,9 @@ class FileStore:
         self._root = Path(url.bucket)
         self._timeout_s = timeout_s
         self._swept = False
+
+    def restic_url(self, folder: str) -> str:
+        return str(self._root / folder)
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         def read() -> bytes:
@@ -134,7 +138,9 @@ class FileStore:
                     if base or name != "lost+found":
                         yield from self._walk(path, f"{base}{name}/", "")
                 else:
-                    yield Entry(base + name, path.stat().st_size)
+                    found = path.stat()
+                    modified = datetime.fromtimestamp(found.st_mtime, UTC)
+                    yield Entry(base + name, found.st_size, modified)
             except _ABSENT:
                 self._require_reachable(path)
         self._require_reachable(folder)

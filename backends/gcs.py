@@ -67,12 +67,16 @@ class GcsStore:
         self.url = str(url)
         self._where = self.url
         self._objects = f"/storage/v1/b/{url.bucket}/o"
+        self._bucket = url.bucket
         self._prefix = f"{url.prefix}/" if url.prefix else ""
         self._timeout_s = timeout_s
         self._clock = clock or Clock()
         self._lock = threading.Lock()
         self._connection: tuple[requests.Session, str] | None = None
         self._next_swap_at: dict[str, float] = {}
+
+    def restic_url(self, folder: str) -> str:
+        return f"gs:{self._bucket}:/{self._prefix}{folder}"
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         span = common.range_header(offset, length)
@@ -126,12 +130,15 @@ class GcsStore:
         query = {
             "prefix": self._prefix + prefix,
             "maxResults": str(page_size),
-            "fields": "kind,nextPageToken,items(name,size)",
+            "fields": "kind,nextPageToken,items(name,size,timeCreated)",
         }
         while True:
             page = self._resource(self._request("GET", self._objects, query), "storage#objects")
             for item in page.get("items", ()):
-                yield Entry(item["name"].removeprefix(self._prefix), int(item["size"]))
+                made = (
+                    datetime.fromisoformat(item["timeCreated"]) if "timeCreated" in item else None
+                )
+                yield Entry(item["name"].removeprefix(self._prefix), int(item["size"]), made)
             if not page.get("nextPageToken"):
                 return
             query["pageToken"] = page["nextPageToken"]

@@ -51,6 +51,9 @@ class PatientStore:
     def url(self) -> str:
         return self._store.url
 
+    def restic_url(self, folder: str) -> str:
+        return self._store.restic_url(folder)
+
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         """A broken stream resumes where it stopped, so this is for keys that are written once."""
         current = self._retry(lambda: self._store.get(key, offset, length))

@@ -64,6 +64,12 @@ class S3Store:
         self._client: Any = None
         self._endpoint_path = ""
 
+    def restic_url(self, folder: str) -> str:
+        with self._translated():
+            endpoint = urlsplit(self._connect().meta.endpoint_url)
+        server = f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}{endpoint.path}"
+        return f"s3:{server.rstrip('/')}/{self._bucket}/{self._prefix}{folder}"
+
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         span = common.range_header(offset, length)
         try:
@@ -102,7 +108,8 @@ class S3Store:
             if "IsTruncated" not in page:
                 raise common.unfit(self._where, "its answer is not an S3 listing")
             for item in page.get("Contents", ()):
-                yield Entry(item["Key"].removeprefix(self._prefix), item["Size"])
+                key = item["Key"].removeprefix(self._prefix)
+                yield Entry(key, item["Size"], item.get("LastModified"))
             if not page["IsTruncated"]:
                 return
             token = page.get("NextContinuationToken")

@@ -1,7 +1,8 @@
 """What ridealong needs from an object store."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO, Protocol
 
 
@@ -9,6 +10,7 @@ from typing import IO, Protocol
 class Entry:
     key: str
     size: int
+    modified: datetime | None = field(default=None, compare=False)  # by the store's clock
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Store(Protocol):
     @property
     def url(self) -> str:
         """The store as users write it, for messages."""
+
+    def restic_url(self, folder: str) -> str:
+        """The repository in that folder, as stock restic names it."""
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         """Stream an object or a range of it, or raise NotFound.

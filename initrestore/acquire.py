@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from initrestore.plan import Disk, Plan, Saved, decide
 from snapshots import linux
+from snapshots.archive import Archive
+from snapshots.catalog import Commit
 from snapshots.config import Config
 from snapshots.disk.state import StateFolder
 from snapshots.errors import LeaseHeld, VolumeChanged, shown
 from snapshots.head import Head
 from snapshots.history import History
 from snapshots.lease import Claim, Lease, wait_left_s
-from snapshots.remote import Remote
+from snapshots.remote import Remote, Source
 
 log = logging.getLogger(__name__)
 
@@ -27,22 +29,31 @@ class Acquired:
     disk: Disk
     history: History | None
     previous: Head | None
+    rollback: str | None
+    seed: tuple[Archive, Commit] | None
 
 
-def acquire(config: Config, remote: Remote, state: StateFolder) -> Acquired:
+def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | None) -> Acquired:
     clock, where = remote.clock, remote.url(remote.layout.name)
     owner = config.owner or state.record.owner
     claim = Claim(owner, state.record.id, config.lease_ttl_s, config.window_s)
     history: History | None = None
+    archive: Archive | None = None
     started = remind_at = watched_since = clock.monotonic()
     watched: str | None = None
     while True:
         seen = remote.read_head()
-        saved = None
+        saved, copied = None, None
         if seen and seen.head.has_history:
             if history is None or history.id != seen.head.history:
                 history = History.open(remote, seen.head.history)
-            saved = Saved(history.id, history.current_catalog(seen.head).commits[-1])
+            saved = Saved(
+                history.id, history.current_catalog(seen.head).commits[-1], seen.head.rollback
+            )
+        elif seed and not state.record.commit:
+            archive = archive or Archive(seed.remote)
+            copied = archive, archive.choose(seed.at)
+            saved = Saved("", copied[1])
         disk = _inspect(config, state)
         plan = decide(saved, disk, config, where)
 
@@ -53,7 +64,15 @@ def acquire(config: Config, remote: Remote, state: StateFolder) -> Acquired:
         if seen is None or left_s == 0:
             if lease := Lease.take(remote, seen, claim):
                 previous = seen.head if seen else None
-                return Acquired(lease, plan, disk, history if saved else None, previous)
+                return Acquired(
+                    lease,
+                    plan,
+                    disk,
+                    history if saved and not copied else None,
+                    previous,
+                    saved.rollback if saved else None,
+                    copied,
+                )
         elif now - started >= config.wait_s:
             raise LeaseHeld(
                 f"{seen.head.owner} still owns {where} after {config.wait_s:g} s. Stop it, give "

@@ -16,6 +16,7 @@ class Plan(Enum):
     RESTORE_AGAIN = "an earlier restore did not finish"
     KEEP = "the disk is at least as new as the newest commit"
     REPLACE = "the disk is stale, partly wiped, or went through a power cut"
+    ROLL_BACK = "a rollback was asked for"
     ADOPT_UNKNOWN = "RIDEALONG_ON_UNKNOWN_DATA picks the disk"
     REPLACE_UNKNOWN = "RIDEALONG_ON_UNKNOWN_DATA picks the snapshot"
 
@@ -32,6 +33,7 @@ class Disk:
 class Saved:
     history: str
     newest: Commit
+    rollback: str | None = None
 
 
 def decide(saved: Saved | None, disk: Disk, config: Config, where: str) -> Plan:
@@ -60,7 +62,9 @@ def decide(saved: Saved | None, disk: Disk, config: Config, where: str) -> Plan:
             volume.entries and volume.name in disk.empty for volume in saved.newest.volumes
         )
         intact = known == names and not wiped and (record.clean or record.boot_id == disk.boot_id)
-        return Plan.KEEP if made_newest and intact and not record.fenced else Plan.REPLACE
+        if made_newest and intact and not record.fenced:
+            return Plan.ROLL_BACK if saved.rollback else Plan.KEEP
+        return Plan.REPLACE
 
     if config.on_unknown_data == "fail":
         volume = next(v for v in config.volumes if v.name in (filled - known or filled))
@@ -69,7 +73,8 @@ def decide(saved: Saved | None, disk: Disk, config: Config, where: str) -> Plan:
             "RIDEALONG_ON_UNKNOWN_DATA=disk to go on from this data, or =snapshot to save it as "
             "rescued and restore."
         )
-    return Plan.ADOPT_UNKNOWN if config.on_unknown_data == "disk" else Plan.REPLACE_UNKNOWN
+    adopts = config.on_unknown_data == "disk" and not saved.rollback
+    return Plan.ADOPT_UNKNOWN if adopts else Plan.REPLACE_UNKNOWN
 
 
 def _without_history(disk: Disk, config: Config, where: str) -> Plan:

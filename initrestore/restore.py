@@ -5,15 +5,15 @@ that no sidecar will save.
 """
 
 import logging
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from backends.errors import RidealongError, StoreUnavailable
 from initrestore.acquire import Acquired, acquire
+from initrestore.choice import choose
 from initrestore.plan import Plan
+from snapshots.admin.clone import begin_history
 from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
 from snapshots.disk.changes import Baseline, Hints
@@ -21,9 +21,8 @@ from snapshots.disk.scan import scan
 from snapshots.disk.state import Arrival, StateFolder
 from snapshots.head import Head
 from snapshots.history import History
-from snapshots.layout import new_id
 from snapshots.progress import Progress
-from snapshots.remote import Remote
+from snapshots.remote import Remote, Source
 from snapshots.restic.extract import extract
 from snapshots.restic.process import Restic
 from snapshots.saver import Saver
@@ -32,20 +31,18 @@ log = logging.getLogger(__name__)
 
 
 def restore(
-    config: Config, remote: Remote, state: StateFolder, restic: Restic, progress: Progress
+    config: Config,
+    remote: Remote,
+    state: StateFolder,
+    restic: Restic,
+    progress: Progress,
+    seed: Source | None = None,
 ) -> Arrival:
     state.update()  # its id must outlive a crash just after the lease is taken
     remote.probe()
-    acquired = acquire(config, remote, state)
-    try:
-        with acquired.lease.kept():
-            return _Restore(config, remote, state, restic, progress, acquired).run()
-    except StoreUnavailable:
-        raise
-    except BaseException:
-        with suppress(RidealongError):
-            acquired.lease.release(patience_s=0)
-        raise
+    acquired = acquire(config, remote, state, seed)
+    with acquired.lease.released_on_failure(), acquired.lease.kept():
+        return _Restore(config, remote, state, restic, progress, acquired).run()
 
 
 class _Restore:
@@ -67,7 +64,12 @@ class _Restore:
         self.plan = acquired.plan
         self.disk = acquired.disk
         self.previous = acquired.previous
-        self.history = acquired.history or History.create(remote, self.lease.head.history)
+        self.rollback = acquired.rollback
+        if acquired.seed:
+            log.info("Seeding this name from commit %s.", acquired.seed[1].id)
+            self.history = begin_history(remote, self.lease, *acquired.seed, restic)
+        else:
+            self.history = acquired.history or History.create(remote, self.lease.head.history)
         self.saver = Saver(config, remote, state, restic, progress)
 
     def run(self) -> Arrival:
@@ -133,9 +135,9 @@ class _Restore:
         return commit
 
     def _restore(self) -> Commit:
-        if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN):
+        if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN, Plan.ROLL_BACK):
             self._rescue()
-        commit = self._choose()
+        commit = choose(self.config, self.history, self.lease, self.restic, self.rollback)
         log.info(
             "Restoring commit %s of %s: %s.",
             commit.id,
@@ -166,33 +168,6 @@ class _Restore:
             catalog = Catalog()
         self.saver.rescue(self.history.keyring, catalog, Hints())
 
-    def _choose(self) -> Commit:
-        catalog = self.history.catalog(self.lease.head)
-        newest = catalog.commits[-1]
-        fallback = catalog.find(self.lease.head.fallback or "")
-        if fallback is None:
-            if newest.consistency == "fuzzy" and self.config.consistency != "off":
-                log.warning(
-                    "Commit %s is fuzzy: files changed while it was taken, so they may not be "
-                    "from one instant. Run the app's own integrity check.",
-                    newest.id,
-                )
-            return newest
-        log.warning("Commit %s is fuzzy, so consistent %s is used.", newest.id, fallback.id)
-        # A commit of its own, or the disk that made the fuzzy one could come back and undo it.
-        head = self.lease.head
-        choice = replace(
-            fallback,
-            id=new_id(),
-            time=self.clock.now(),
-            owner=head.owner,
-            epoch=head.epoch,
-            reverts_to=fallback.id,
-        )
-        transaction = self.history.begin(catalog)
-        self.history.publish(self.lease, transaction, choice, lambda h: replace(h, fallback=None))
-        return choice
-
     def _earlier_arrival_time(self) -> datetime | None:
         return self.disk.record.arrival.at if self.disk.record.arrival else None
 
@@ -218,6 +193,7 @@ class _Restore:
             fallback=None,
             conditions={},
             window_s=self.config.window_s,
+            upkeep=replace(head.upkeep, keep=self.config.keep),
             # A disk that was kept may hold writes that its last sidecar never saved.
             safe_as_of=head.safe_as_of if self.plan is Plan.KEEP else arrival.at,
         )

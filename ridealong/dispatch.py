@@ -22,6 +22,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"max_content_width": 100},
 )
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Kubeconfig = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Found as kubectl finds it, if not given.")
+]
+Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig's context.")]
 Command = Callable[..., int | None]
 _CONTAINER_COMMANDS: set[str] = set()
 
@@ -62,7 +67,8 @@ def command(
             _CONTAINER_COMMANDS.add(function.__name__)
         call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         call.__annotations__ = {p.name: p.annotation for p in parameters}
-        app.command(function.__name__, help=function.__doc__, context_settings=context)(call)
+        name = function.__name__.replace("_", "-")
+        app.command(name, help=function.__doc__, context_settings=context)(call)
         return function
 
     return register

@@ -11,6 +11,7 @@ from backends.errors import BadSettings
 from cluster.inject.documents import inject_all
 from cluster.inject.request import Defaults
 from cluster.manifest.files import rewrite
+from ridealong import protect
 from ridealong.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 # Stand-ins for what a pod gets from its Secret and from inject itself.
 _THE_REST = {
     "RIDEALONG_STORE": "s3://bucket",
-    "RIDEALONG_NAME": "name",
+    "RIDEALONG_NAME": "stand.in",
+    "RIDEALONG_PASSWORD": "password",
     "RIDEALONG_VOLUMES": "stand.in=/ridealong/volumes/any",
     "RIDEALONG_STATE_DIR": "/ridealong/state",
 }
@@ -30,6 +32,8 @@ def check_variables(variables: Mapping[str, str]) -> None:
     settings.config()
     settings.patience_s()
     settings.log_level()
+    settings.seed()
+    protect.schedule(settings)
     if settings.store_url().scheme == "file":
         raise BadSettings("RIDEALONG_STORE: a folder cannot follow a pod. Use s3:// or gs://.")
 

@@ -67,13 +67,31 @@ PROTECTION = (
         "If files change during a snapshot: auto warns, strict retries, off says nothing.",
         "auto",
     ),
+    Option(
+        "on_breach", "warn|unready", "While writes are unsaved for longer than the window.", "warn"
+    ),
+    Option("keep", "POLICY", "Retention, as changes to recent=2h,hourly=48,daily=14,weekly=8."),
+    Option("gc_schedule", "CRON", "When to apply retention, in UTC, or off.", "@hourly"),
+    Option("verify_schedule", "CRON", "When to check the history, in UTC, or off.", "@daily"),
+    Option("verify_share", "SHARE", "How much of the data each such check reads back.", "5%"),
+    Option("verify_restore", "", "Have it also restore a trial copy.", "false"),
+    Option("seed_from", "NAME", "Another name to copy, if this one has no history."),
+    Option("seed_at", "ID|TIME", "Which of its commits. The newest if not set."),
+    Option("seed_store", "URL", "Its store, if not this one."),
+    Option("seed_password_file", "FILE", "Its password, if not ours. Or RIDEALONG_SEED_PASSWORD."),
     Option("engine", "restic", "What takes the snapshots.", "restic"),
     Option("report_file", "FILE", "Where restore tells the app what it did, as JSON."),
-    Option("listen", "ADDRESS", "For /healthz, /readyz and /status, or off.", "127.0.0.1:9477"),
+    Option(
+        "listen",
+        "ADDRESS",
+        "For /healthz, /readyz, /status and /metrics, or off.",
+        "127.0.0.1:9477",
+    ),
 )
 LOGGING = (Option("log_level", "LEVEL", "debug, info, warning or error.", "info"),)
 ALL = {option.name: option for option in (*STORE, *NODE, *PROTECTION, *LOGGING)}
-VARIABLES = {f"{PREFIX}PASSWORD", f"{PREFIX}IMAGE", *(option.variable for option in ALL.values())}
+SECRETS = {f"{PREFIX}{name}" for name in ("PASSWORD", "NEW_PASSWORD", "SEED_PASSWORD")}
+VARIABLES = {*SECRETS, f"{PREFIX}IMAGE", *(option.variable for option in ALL.values())}
 
 # What Kubernetes adds for a Service named ridealong, or ridealong-anything.
 _SERVICE_LINK = re.compile(

@@ -10,12 +10,14 @@ from contextlib import ExitStack, contextmanager
 
 from backends.errors import BadSettings, RidealongError
 from initrestore.restore import restore as restore_volumes
-from ridealong import logs, pod_files, signals
+from ridealong import logs, options, pod_files, signals, values
 from ridealong.settings import Settings
 from sidecar import keeper
 from sidecar.app import App
+from sidecar.calendar import Calendar
 from sidecar.control import serve_control
 from sidecar.endpoints import serve_http
+from sidecar.maintenance import Schedule
 from sidecar.protector import Protector
 from snapshots.config import Config
 from snapshots.disk.state import StateFolder
@@ -59,9 +61,19 @@ def _endpoints(settings: Settings, protector: Protector) -> Iterator[None]:
         yield
 
 
+def schedule(settings: Settings) -> Schedule:
+    return Schedule(
+        gc=settings.get("gc_schedule", Calendar.parse),
+        verify=settings.get("verify_schedule", Calendar.parse),
+        parts=settings.get("verify_share", values.parts),
+        trial=settings.get("verify_restore", values.boolean),
+    )
+
+
 def _restore(settings: Settings, node: Node) -> None:
     report = settings.report_file()
-    arrival = restore_volumes(*node, logs.progress)
+    schedule(settings)  # a mistake in it should stop the pod here, before the lease is taken
+    arrival = restore_volumes(*node, logs.progress, settings.seed())
     if report:
         pod_files.write_report(report, arrival)
 
@@ -73,7 +85,7 @@ def restore(settings: Settings) -> None:
 
 def sidecar(settings: Settings) -> None:
     with _node(settings) as node:
-        protector = Protector(*node, logs.progress_lines)
+        protector = Protector(*node, logs.progress_lines, schedule(settings))
         signals.listen((*signals.STOPPING, signal.SIGHUP), lambda *_: protector.stop())
         with _endpoints(settings, protector):
             protector.run()
@@ -87,9 +99,9 @@ def run(settings: Settings, command: Sequence[str]) -> int:
             raise CommandNotFound(f"{command[0]} was not found on PATH.")
         _restore(settings, node)
 
-        env = {k: v for k, v in settings.environ.items() if k != "RIDEALONG_PASSWORD"}
+        env = {k: v for k, v in settings.environ.items() if k not in options.SECRETS}
         app = App(command, env | {"RIDEALONG_STATE_DIR": str(config.state_dir)}, state.lock_fd)
-        protector = Protector(*node, logs.progress_lines, stop_app=app.stop)
+        protector = Protector(*node, logs.progress_lines, schedule(settings), stop_app=app.stop)
 
         def pass_on(number: int, app_got_it_too: bool) -> None:
             if not (app_got_it_too and app.started):

@@ -41,12 +41,13 @@ def status(settings: Settings) -> Status:
         return local
     name, store = settings.name(), str(settings.store_url())
     if local is None or (local.name, local.store) != (name, store):
-        return from_head(name, store, settings.remote(head_only=True).read_head())
+        remote = settings.remote(head_only=True)
+        return from_head(name, remote.store, remote.read_head())
 
     # An idle sidecar learns of an outage or a takeover only at its next renewal.
     remote = settings.remote(head_only=True, most_patience_s=_GLANCE_S)
     try:
-        now = from_head(name, store, remote.read_head())
+        now = from_head(name, remote.store, remote.read_head())
     except RidealongError as error:
         if any(condition.type == type_of(error) for condition in local.conditions):
             return local
@@ -56,4 +57,4 @@ def status(settings: Settings) -> Status:
         local = replace(local, state="fenced")
     if local.state == "fenced":
         return replace(local, owner=now.owner, epoch=now.epoch, lease=now.lease, commit=now.commit)
-    return local
+    return replace(local, rollback=now.rollback)

@@ -1,13 +1,15 @@
-"""What `status` and `snapshots` print."""
+"""What `status`, `snapshots` and `names` print."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import msgspec
+from msgspec import Struct
 
 from ridealong.logs import size
 from sidecar.status import Status
 from snapshots.catalog import Commit
+from snapshots.head import CommitRef
 
 _MEANING = {
     "starting": "the sidecar is starting",
@@ -27,8 +29,8 @@ def as_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
-def _time(time: datetime) -> str:
-    return time.astimezone().isoformat(timespec="seconds")
+def time(moment: datetime) -> str:
+    return moment.astimezone().isoformat(timespec="seconds")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -42,22 +44,63 @@ def status_text(status: Status) -> str:
     if status.owner:
         rows.append(("Owner", f"{status.owner} (epoch {status.epoch}, lease {status.lease})"))
     if commit := status.commit:
-        rows.append(("Newest commit", f"{commit.id}, {_time(commit.time)}, {commit.consistency}"))
+        rows.append(("Newest commit", commit_text(commit)))
     if status.safe_as_of:
-        rows.append(("Safe as of", _time(status.safe_as_of)))
+        rows.append(("Safe as of", time(status.safe_as_of)))
     if status.at_risk_s is not None and status.window_s:
         risk = f"{status.at_risk_s:.1f} s of writes" if status.at_risk_s else "nothing"
         rows.append(("At risk", f"{risk} (window {status.window_s:g} s)"))
     if arrival := status.restore:
-        lost = arrival.lost_after and f"; writes after {_time(arrival.lost_after)} may be gone"
-        rows.append(("Start", f"{arrival.outcome} at {_time(arrival.at)}{lost or ''}"))
+        lost = arrival.lost_after and f"; writes after {time(arrival.lost_after)} may be gone"
+        rows.append(("Start", f"{arrival.outcome} at {time(arrival.at)}{lost or ''}"))
+    if status.rollback:
+        rows.append(("Rollback", f"to {status.rollback}, at the next start"))
+    if status.history_bytes is not None:
+        rows.append(("History", f"{status.history_commits} commits, {size(status.history_bytes)}"))
+    for title, run in (("Last gc", status.last_gc), ("Last verify", status.last_verify)):
+        if run:
+            ending = f"failed with exit code {run.exit_code}" if run.exit_code else "ok"
+            rows.append((title, f"{time(run.at)}, {ending}"))
+    if status.restic_command:
+        rows.append(("With restic", status.restic_command))
     rows += [
-        ("Condition", f"{c.type} since {_time(c.since)}: {c.message}") for c in status.conditions
+        ("Condition", f"{c.type} since {time(c.since)}: {c.message}") for c in status.conditions
     ]
     return table(rows)
 
 
-def commit_json(commit: Commit) -> dict[str, object]:
+def commit_text(commit: CommitRef) -> str:
+    return f"{commit.id}, {time(commit.time)}, {commit.consistency}"
+
+
+class Name(Struct, frozen=True):
+    name: str
+    state: str
+    owner: str | None
+    commit: CommitRef | None
+    bytes: int
+    error: str | None = None
+
+
+def names_text(names: Sequence[Name]) -> str:
+    rows = [
+        (
+            n.name,
+            n.state,
+            time(n.commit.time) if n.commit else "-",
+            size(n.bytes),
+            n.error or n.owner or "-",
+        )
+        for n in names
+    ]
+    return (
+        table([("NAME", "STATE", "NEWEST", "SIZE", "OWNER"), *rows])
+        if rows
+        else "There are no names."
+    )
+
+
+def commit_json(commit: Commit, pins: Mapping[str, datetime]) -> dict[str, object]:
     return {
         "id": commit.id,
         "time": commit.time,
@@ -69,13 +112,21 @@ def commit_json(commit: Commit) -> dict[str, object]:
         "volumes": commit.volumes,
         "reverts_to": commit.reverts_to,
         "rescue": commit.rescue,
+        "pinned_until": pins.get(commit.id),
+        "damaged_at": commit.damaged_at,
     }
 
 
-def commits_text(commits: Sequence[Commit]) -> str:
-    rows = [("ID", "TIME", "KIND", "CONSISTENCY", "ENTRIES", "SIZE", "RESTIC ID", "OWNER")]
+def commits_text(commits: Sequence[Commit], pins: Mapping[str, datetime]) -> str:
+    rows = [("ID", "TIME", "KIND", "CONSISTENCY", "ENTRIES", "SIZE", "RESTIC ID", "OWNER", "NOTE")]
     for c in commits:
         entries, total = sum(v.entries for v in c.volumes), sum(v.bytes for v in c.volumes)
         contents = (str(entries), size(total), c.restic_id[:8])
-        rows.append((c.id, _time(c.time), c.kind, c.consistency, *contents, c.owner))
+        notes = (
+            c.damaged_at and "damaged",
+            c.id in pins and "pinned",
+            c.reverts_to and f"back to {c.reverts_to}",
+        )
+        note = ", ".join(note for note in notes if note)
+        rows.append((c.id, time(c.time), c.kind, c.consistency, *contents, c.owner, note))
     return table(rows)

@@ -5,19 +5,21 @@ import hashlib
 import itertools
 import os
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
 from backends.clock import Clock
 from backends.errors import BadSettings
 from backends.url import StoreUrl, open_store, parse_store_url
-from ridealong import options, values
+from ridealong import options, times, values
 from snapshots.config import Config
 from snapshots.disk.excludes import Excludes
 from snapshots.disk.volume import Volume
 from snapshots.errors import shown
+from snapshots.head import Keep
 from snapshots.layout import Layout, check_name, refuse_reserved
-from snapshots.remote import Remote
+from snapshots.remote import Remote, Source
 
 T = TypeVar("T")
 
@@ -56,42 +58,31 @@ class Settings:
         return self.get(name, lambda text: values.duration(text, least_s))
 
     def store_url(self) -> StoreUrl:
-        def parse(text: str) -> StoreUrl:
-            url = parse_store_url(text)
-            refuse_reserved(f"{url.bucket}/{url.prefix}")
-            return url
-
-        return self.get("store", parse)
+        return self.get("store", _store_url)
 
     def name(self) -> str:
-        return self.get("name", lambda text: check_name(text.strip("/")))
+        return self.get("name", _name)
+
+    def _secret(self, variable: str) -> bytes:
+        return os.fsencode(self.environ.get(variable, "")).rstrip(b"\r\n")
+
+    def new_password(self, file: str | None) -> bytes:
+        """Empty if none is given."""
+        return _read_password(file) if file else self._secret("RIDEALONG_NEW_PASSWORD")
 
     def password(self) -> bytes:
-        def read(file: str) -> bytes:
-            try:
-                data = Path(file).expanduser().read_bytes()
-            except OSError as error:
-                raise BadSettings(f"cannot read {shown(file)}: {error.strerror}") from None
-            # As restic does, so that the same file serves both.
-            if password := data.removeprefix(codecs.BOM_UTF8).strip():
-                return password
-            raise BadSettings(f"{shown(file)} is empty")
-
-        def variable(name: str) -> bytes:
-            return os.fsencode(self.environ.get(name, "")).rstrip(b"\r\n")
-
-        ours = variable("RIDEALONG_PASSWORD")
-        from_file = self.optional("password_file", read)
+        ours = self._secret("RIDEALONG_PASSWORD")
+        from_file = self.optional("password_file", _read_password)
         if ours and from_file and ours != from_file and not self._flags.get("password_file"):
             raise BadSettings("RIDEALONG_PASSWORD and RIDEALONG_PASSWORD_FILE differ. Set one.")
         if password := from_file or ours:
             return password
         if file := self.environ.get("RESTIC_PASSWORD_FILE"):
             try:
-                return read(file)
+                return _read_password(file)
             except BadSettings as error:
                 raise BadSettings(f"RESTIC_PASSWORD_FILE: {error}.") from None
-        if password := variable("RESTIC_PASSWORD"):
+        if password := self._secret("RESTIC_PASSWORD"):
             return password
         raise BadSettings(
             "No password is set. Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE, and keep a "
@@ -111,6 +102,30 @@ class Settings:
         patience_s = min(patience_s, most_patience_s or patience_s)
         store = open_store(url, timeout_s=max(2.0, patience_s / 2))
         return Remote(store, layout, Clock(), patience_s, password)
+
+    def other_remote(self, name: str, store: str | None, password: bytes) -> Remote:
+        """What is not given is as for our own name."""
+        url, patience_s = _store_url(store) if store else self.store_url(), self.patience_s()
+        opened = open_store(url, timeout_s=max(2.0, patience_s / 2))
+        return Remote(opened, Layout(_name(name)), Clock(), patience_s, password or self.password())
+
+    def when(self, text: str | None) -> str | datetime | None:
+        return None if text is None else times.id_or_time(text, Clock().now())
+
+    def seed(self) -> Source | None:
+        name = self.optional("seed_from", _name)
+        if name is None:
+            for setting in filter(self.given, ("seed_at", "seed_store")):
+                raise BadSettings(f"{options.ALL[setting].variable} needs RIDEALONG_SEED_FROM.")
+            return None
+        store = self.optional("seed_store", _store_url)
+        password = self.optional("seed_password_file", _read_password)
+        password = password or self._secret("RIDEALONG_SEED_PASSWORD")
+        remote = self.other_remote(name, str(store) if store else None, password)
+        return Source(remote, self.optional("seed_at", self.when))
+
+    def lease_ttl_s(self) -> float:
+        return self._duration("lease_ttl", 1)
 
     def state_dir(self) -> Path:
         if given := self.optional("state_dir", values.path):
@@ -150,7 +165,7 @@ class Settings:
             state_dir=self.state_dir(),
             owner=self.optional("owner", shown),
             window_s=self._duration("window", 1),
-            lease_ttl_s=self._duration("lease_ttl", 1),
+            lease_ttl_s=self.lease_ttl_s(),
             wait_s=self._duration("wait", 0),
             stop_timeout_s=self._duration("stop_timeout", 0),
             on_empty=self.get("on_empty", values.choice("start", "fail")),
@@ -160,6 +175,8 @@ class Settings:
             drop_volumes=frozenset(self.optional("drop_volumes", values.items) or ()),
             allow_empty=self.get("allow_empty", values.boolean),
             in_pod=self.in_pod,
+            on_breach=self.get("on_breach", values.choice("warn", "unready")),
+            keep=self.optional("keep", lambda text: values.keep(text, Keep())) or Keep(),
         )
         if both := config.drop_volumes & {volume.name for volume in volumes}:
             raise BadSettings(
@@ -167,6 +184,27 @@ class Settings:
             )
         _refuse_overlaps(volumes, config.state_dir, url)
         return config
+
+
+def _store_url(text: str) -> StoreUrl:
+    url = parse_store_url(text)
+    refuse_reserved(f"{url.bucket}/{url.prefix}")
+    return url
+
+
+def _name(text: str) -> str:
+    return check_name(text.strip("/"))
+
+
+def _read_password(file: str) -> bytes:
+    try:
+        data = Path(file).expanduser().read_bytes()
+    except OSError as error:
+        raise BadSettings(f"cannot read {shown(file)}: {error.strerror}") from None
+    # As restic does, so that the same file serves both.
+    if password := data.removeprefix(codecs.BOM_UTF8).strip():
+        return password
+    raise BadSettings(f"{shown(file)} is empty")
 
 
 def _refuse_overlaps(volumes: tuple[Volume, ...], state_dir: Path, url: StoreUrl) -> None:

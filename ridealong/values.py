@@ -3,18 +3,20 @@
 import os
 import re
 from collections.abc import Callable
-from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from backends.errors import BadSettings
 from snapshots.catalog import VOLUME_NAME
 from snapshots.disk.volume import Volume
+from snapshots.head import Keep
 
 T = TypeVar("T", bound=str)
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
-_TERM = rf"({_NUMBER})\s*(ms|s|m|h|d)\s*"
+_TERM = rf"({_NUMBER})\s*(ms|s|m|h|d|w)\s*"
 _LONGEST_S = 365 * 86400
 
 
@@ -84,14 +86,27 @@ def address(text: str) -> tuple[str, int] | None:
     return match[1] or ("127.0.0.1" if match[2] is None else match[2]), int(match[3])
 
 
-def id_or_time(text: str) -> str | datetime:
-    text = text.strip()
-    if re.fullmatch("[0-9a-fA-F]{4,64}", text):
-        return text.lower()
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise BadSettings(
-            f"{text!r} is neither a commit's id nor a time such as 2030-01-31T12:00:00Z"
-        ) from None
-    return time if time.tzinfo else time.astimezone()
+def keep(text: str, base: Keep) -> Keep:
+    """What is not named stays as in `base`."""
+    changes: dict[str, Any] = {}
+    for item in items(text):
+        name, _, value = (piece.strip() for piece in item.lower().partition("="))
+        if name in ("recent", "rescued", "damaged"):
+            changes[f"{name}_s"] = duration(value)
+        elif name in ("hourly", "daily", "weekly", "monthly") and re.fullmatch("[0-9]{1,6}", value):
+            changes[name] = int(value)
+        else:
+            raise BadSettings(
+                f"{item!r} is not part of a policy; recent, rescued and damaged take a duration, "
+                "and hourly, daily, weekly and monthly a count, as in recent=6h,daily=30"
+            )
+    return replace(base, **changes)
+
+
+def parts(text: str) -> int:
+    """Into how many parts a share divides the whole, or 0 for none. restic allows up to 256."""
+    match = re.fullmatch(rf"({_NUMBER})\s*%|0|(all)|none", text.strip().lower(), re.ASCII)
+    percent = 101.0 if not match else 100.0 if match[2] else float(match[1] or 0)
+    if percent > 100:
+        raise BadSettings(f"{text!r} is not a share; write 0% to 100%")
+    return min(256, int(100 / percent)) if percent else 0

@@ -1,4 +1,4 @@
-"""Link the named programs into .tools/bin: from PATH if recent enough, else from conda-forge.
+"""Link the named programs into .tools/bin: from PATH if recent enough, else from a package.
 
 A link is made only after its program is wholly installed, so an interrupted run is just repeated.
 """
@@ -24,11 +24,19 @@ class Tool:
     version_pattern: str
     oldest: tuple[int, ...]
     broken: tuple[tuple[int, ...], ...] = ()
+    debian: tuple[str, ...] = ()  # packages to try instead, for what conda-forge lacks
 
 
 KNOWN = {
     "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
     "git": Tool("git", "--version", r"git version (\d+)\.(\d+)", (2, 28)),
+    "promtool": Tool(
+        "promtool",
+        "--version",
+        r"promtool, version (\d+)\.(\d+)",
+        (2, 34),
+        debian=("promtool", "prometheus"),
+    ),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",
@@ -61,26 +69,47 @@ def is_fit(program, tool):
         )
     except (OSError, subprocess.TimeoutExpired):
         return False
-    match = re.search(tool.version_pattern, result.stdout)
+    match = re.search(tool.version_pattern, result.stdout + result.stderr)
     version = tuple(map(int, match.groups())) if match else ()
     return version >= tool.oldest and version not in tool.broken
 
 
 def install(name, tool):
-    print(f"Installing {name} from conda-forge into .tools", file=sys.stderr, flush=True)
+    source = "Debian" if tool.debian else "conda-forge"
+    print(f"Installing {name} from {source} into .tools", file=sys.stderr, flush=True)
     prefix, cache = TOOLS / name, TOOLS / "cache"
     for leftover in (prefix, cache):
         shutil.rmtree(leftover, ignore_errors=True)
     remedy = f"run make again, or put {name} {'.'.join(map(str, tool.oldest))} or later on PATH"
     try:
-        asyncio.run(fetch([tool.package], prefix, cache))
+        if tool.debian:
+            unpack(name, tool.debian, prefix, cache)
+        else:
+            asyncio.run(fetch([tool.package], prefix, cache))
     except Exception as error:  # rattler's errors share no base class.
         sys.exit(f"Installing {name} failed: {error}; {remedy}")
     shutil.rmtree(cache, ignore_errors=True)
     program = prefix / "bin" / name
     if not is_fit(program, tool):
-        sys.exit(f"The {name} from conda-forge does not run here; {remedy}")
+        sys.exit(f"The {name} from {source} does not run here; {remedy}")
     return program
+
+
+def unpack(name, packages, prefix, cache):
+    """With package lists of its own, so that it needs no root and changes nothing."""
+    (cache / "partial").mkdir(parents=True)
+    apt = ["apt-get", "-qq", "-o", f"Dir::State::lists={cache}", "-o", f"Dir::Cache={cache}"]
+    subprocess.run([*apt, "update"], capture_output=True)  # one stale source must not stop us
+    for package in packages:
+        if (
+            subprocess.run([*apt, "download", package], cwd=cache, capture_output=True).returncode
+            == 0
+        ):
+            subprocess.run(["dpkg", "-x", next(cache.glob("*.deb")), cache / "tree"], check=True)
+            (prefix / "bin").mkdir(parents=True)
+            shutil.move(cache / "tree/usr/bin" / name, prefix / "bin")
+            return
+    raise LookupError(f"apt has no {' or '.join(packages)}")
 
 
 async def fetch(packages, prefix, cache):

@@ -129,7 +129,7 @@ def ask_flush(
     *,
     force: bool,
     timeout_s: float | None,
-    on_progress: Callable[[int, int], None],
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> CommitRef | None:
     started = clock.monotonic()
     silence_s = min(_FLUSH_SILENCE_S, max(1.0, timeout_s or _FLUSH_SILENCE_S))

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler
 
 import msgspec
 
+from sidecar import metrics
 from sidecar.protector import Protector
 from snapshots.serving import serving
 
@@ -48,8 +49,10 @@ class _Handler(BaseHTTPRequestHandler):
                     code, body = 503, f"{protector.status().state}\n".encode()
             case "/status":
                 kind, body = "application/json", msgspec.json.encode(protector.status()) + b"\n"
+            case "/metrics":
+                kind, body = metrics.CONTENT_TYPE, protector.metrics.text()
             case _:
-                code, body = 404, b"try /healthz, /readyz or /status\n"
+                code, body = 404, b"try /healthz, /readyz, /status or /metrics\n"
         self.send_response(code)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))

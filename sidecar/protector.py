@@ -1,9 +1,10 @@
 """The protection of one set of volumes, from the sidecar's start to its last save."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -11,8 +12,12 @@ from queue import SimpleQueue
 from msgspec.structs import replace
 
 from backends.errors import RidealongError, StoreUnavailable
+from backends.metered import MeteredStore
 from sidecar import schedule
 from sidecar.conditions import Conditions
+from sidecar.health import Health
+from sidecar.maintenance import Maintenance, Schedule
+from sidecar.metrics import Metrics
 from sidecar.status import State, Status, from_head
 from sidecar.tenure import Tenure, require_restored
 from sidecar.tracker import Tracker
@@ -45,6 +50,7 @@ _LAST_SAVES = 2
 class _Flush:
     force: bool
     give_up_at: float
+    afresh: bool = False
     done: Future[CommitRef | None] = field(default_factory=Future)
 
 
@@ -58,11 +64,13 @@ class Protector:
         state: StateFolder,
         restic: Restic,
         progress: Progress,
+        upkeep: Schedule,
         stop_app: Callable[[], None] = lambda: None,
     ) -> None:
         require_restored(state.record, config)
+        store = MeteredStore(remote.store)
         self._config = config
-        self._remote = remote
+        self._remote = remote = dataclasses.replace(remote, store=store)
         self._clock = remote.clock
         self._state = state
         self._progress = progress
@@ -76,6 +84,21 @@ class Protector:
         self._conditions = Conditions(self._clock)
         self._tenure = Tenure(config, remote, state)
         self._saver = Saver(config, remote, state, restic, self._shared_progress)
+        self._health = Health(
+            config.volumes, lambda: state.record.volumes, self._clock, self._conditions
+        )
+        self.metrics = Metrics(self.status, store, self._health.readings)
+        self._maintenance = Maintenance(
+            upkeep,
+            config.keep,
+            self._clock,
+            self._tenure,
+            state,
+            restic,
+            progress,
+            self._conditions,
+            self._save_afresh,
+        )
         self._tracker = Tracker(
             config,
             self._clock,
@@ -84,22 +107,33 @@ class Protector:
             self._conditions,
             wake=self._wake.set,
             on_look=self._start_if_sound,
+            on_commit=self.metrics.committed,
         )
         self.started = threading.Event()  # the app may start
         self.saving: tuple[int, int] | None = None  # bytes done, and in all
 
     def stop(self) -> None:
         self._stopping = True
+        self._maintenance.stop()
         self._wake.set()
 
-    def flush(self, force: bool = False) -> Future[CommitRef | None]:
-        request = _Flush(force, self._clock.monotonic() + self._remote.patience_s)
+    def flush(self, force: bool = False, afresh: bool = False) -> Future[CommitRef | None]:
+        request = _Flush(force, self._clock.monotonic() + self._remote.patience_s, afresh)
         self._requests.put(request)
         self._wake.set()
         return request.done
 
+    def _save_afresh(self, check: Callable[[], None]) -> None:
+        done = self.flush(afresh=True)
+        while not wait([done], 0.1).done:
+            check()
+        done.result()
+
     @property
     def ready(self) -> bool:
+        breached = self._check_window() > self._config.window_s
+        if breached and self._config.on_breach == "unready":
+            return False
         return self.started.is_set() and not self._tenure.fenced
 
     def status(self) -> Status:
@@ -115,7 +149,7 @@ class Protector:
             state = "behind"
         seen = lease.seen if lease else None
         return replace(
-            from_head(self._remote.layout.name, self._remote.store.url, seen),
+            from_head(self._remote.layout.name, self._remote.store, seen),
             state=state,
             source="sidecar",
             safe_as_of=self._tracker.safe_as_of(),
@@ -123,6 +157,7 @@ class Protector:
             window_s=self._config.window_s,
             conditions=tuple(self._conditions.all()),
             restore=self._state.record.arrival,
+            lease_age_s=round(self._clock.monotonic() - lease.renewed_at, 3) if lease else None,
             missed_changes=self._tracker.missed_changes,
         )
 
@@ -155,12 +190,15 @@ class Protector:
         self._tracker.watch()
         ended = threading.Event()
         threading.Thread(target=self._heartbeat, args=[ended], name="renew", daemon=True).start()
+        threading.Thread(target=self._health.run, args=[ended], name="health", daemon=True).start()
+        self._maintenance.start()
         try:
             while not self._stopping:
                 self._step()
             self._finish()
         finally:
             ended.set()
+            self._maintenance.stop()
             self._take_requests()
             self._answer(NoSidecar("The sidecar stopped before this flush. Check its log."))
             self._tracker.close()
@@ -169,6 +207,7 @@ class Protector:
         period_s = self._config.lease_ttl_s / RENEWALS_PER_TTL
         while not ended.wait(min(1.0, period_s / 2)):
             self._check_window()
+            self._health.notice_a_hang()
             lease = self._tenure.lease
             if not lease or not self._tenure.history or lease.fenced or lease.head.lease.released:
                 continue
@@ -213,6 +252,8 @@ class Protector:
         if self._flushes or self._failures or self._tracker.exposure.unsaved_since is not None:
             force = any(flush.force for flush in self._flushes)
             promised = bool(self._flushes)
+            if any(flush.afresh for flush in self._flushes):
+                self._tracker.distrust_history()
             error = self._attempt(lambda: self._tracker.save(promised=promised, force=force))
         else:
             error = self._attempt(self._tracker.poll)
@@ -246,6 +287,7 @@ class Protector:
             error = from_os_error(caught) if isinstance(caught, OSError) else caught
             self._conditions.fail("save", error)
             self._failures += 1
+            self.metrics.failures.inc()
             delay_s = schedule.retry_delay_s(self._config.window_s, self._failures)
             self._not_before = self._clock.monotonic() + delay_s
             return error

@@ -1,13 +1,16 @@
 """The answer of `/status` and `ridealong status`. docs/commands.md describes each field."""
 
+import shlex
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from backends.store import Store
 from sidecar.conditions import Condition
 from snapshots.disk.state import Arrival
-from snapshots.head import CommitRef, Seen, Time
+from snapshots.head import CommitRef, Head, Run, Seen, Time
+from snapshots.layout import Layout
 
 State = Literal[
     "starting", "saved", "pending", "behind", "failing", "fenced",  # from a sidecar
@@ -31,11 +34,19 @@ class Status(Struct, frozen=True, kw_only=True):
     conditions: tuple[Condition, ...] = ()
     restore: Arrival | None = None
     missed_changes: int | None = None
+    lease_age_s: float | None = None
+    lease_ttl_s: float | None = None
+    history_commits: int | None = None
+    history_bytes: int | None = None
+    restic_command: str | None = None
+    rollback: str | None = None
+    last_gc: Run | None = None
+    last_verify: Run | None = None
 
 
-def from_head(name: str, store: str, seen: Seen | None) -> Status:
+def from_head(name: str, store: Store, seen: Seen | None) -> Status:
     """Only a sidecar knows what is at risk; the head has what it last reported."""
-    status = Status(name=name, store=store, state="no_history")
+    status = Status(name=name, store=store.url, state="no_history")
     if seen is None or seen.head.destroyed:
         return status
     head = seen.head
@@ -54,8 +65,24 @@ def from_head(name: str, store: str, seen: Seen | None) -> Status:
         safe_as_of=head.safe_as_of,
         at_risk_s=0.0 if finished else None,
         window_s=head.window_s,
+        lease_age_s=seen.age_s,
+        lease_ttl_s=head.lease.ttl_s,
+        history_commits=head.totals.commits if head.totals else None,
+        history_bytes=head.totals.bytes if head.totals else None,
+        restic_command=_restic_command(name, store, head),
+        rollback=head.rollback,
+        last_gc=head.upkeep.gc,
+        last_verify=head.upkeep.verify,
         conditions=tuple(
             Condition(kind, since, "Reported by the owner; its log has the details.")
             for kind, since in head.conditions.items()
         ),
     )
+
+
+def _restic_command(name: str, store: Store, head: Head) -> str | None:
+    if head.totals is None:
+        return None
+    repository = store.restic_url(Layout(name).repository(head.history).rstrip("/"))
+    restore = ("restore", head.totals.restic_id, "--sparse", "--target", "restored")
+    return shlex.join(["restic", "--repo", repository, "--no-lock", *restore])

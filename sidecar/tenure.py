@@ -66,7 +66,8 @@ class Tenure:
                 )
                 lease.check()
             terms = replace(head.lease, released=False, ttl_s=self._config.lease_ttl_s)
-            return report(replace(head, lease=terms, clean=False))
+            upkeep = replace(head.upkeep, keep=self._config.keep)
+            return report(replace(head, lease=terms, clean=False, upkeep=upkeep))
 
         lease.update(hold, patience_s=0)
         if lease.head.commit and lease.head.commit.id != record.commit:
@@ -75,7 +76,7 @@ class Tenure:
 
     def newest(self) -> Commit | None:
         if self.history and self.lease:
-            return self.history.catalog(self.lease.head).commits[-1]
+            return self.history.current(self.lease).commits[-1]
         return None
 
     def saved(self) -> Catalog:

@@ -35,6 +35,7 @@ class Tracker:
         *,
         wake: Callable[[], None],
         on_look: Callable[[], None],
+        on_commit: Callable[[str, float], None],
     ) -> None:
         self._config = config
         self._clock = clock
@@ -43,6 +44,7 @@ class Tracker:
         self._conditions = conditions
         self._wake = wake
         self._on_look = on_look
+        self._on_commit = on_commit
         self._watcher = Watcher(config.volumes, config.excludes, self._on_change)
         self._written: Hints = {}
         self._save_times_s: deque[float] = deque([1.0], maxlen=4)
@@ -215,6 +217,7 @@ class Tracker:
         self._resumed = True
 
     def _announce(self, commit: Commit, changed: int) -> None:
+        self._on_commit(commit.consistency, self._save_times_s[-1])
         log.info(
             "Saved commit %s (%s, %d changed) in %.2f s.",
             commit.id,
@@ -232,6 +235,10 @@ class Tracker:
             )
         else:
             self._conditions.clear("label")
+
+    def distrust_history(self) -> None:
+        """The next save reads every file, and uploads whatever the store lacks."""
+        self._saver.forget_what_is_saved()
 
     def rescue(self, *, trust_history: bool = True) -> None:
         self._written |= self._watcher.take()

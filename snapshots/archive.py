@@ -2,22 +2,30 @@
 
 import heapq
 import logging
+from collections.abc import Callable
 from datetime import datetime
+from typing import TypeVar
 
 from snapshots.catalog import Catalog, Commit
 from snapshots.errors import Damaged, HeadMissing, NoHistory, NoSuchSnapshot, WrongPassword
+from snapshots.head import Head
 from snapshots.history import History
+from snapshots.keys import Keyring
 from snapshots.remote import Remote
 from snapshots.rescue import list_rescued
 from snapshots.restic.transaction import Transaction
+from snapshots.upkeep import retention
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Archive:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._history: History | None = None
+        self._head: Head | None = None
         self._catalog = Catalog()
         self._fallback: str | None = None
         self._rescued: list[tuple[Commit, Transaction]] | None = None
@@ -29,6 +37,7 @@ class Archive:
             self.head_missing = error
             return
         if seen and seen.head.has_history:
+            self._head = seen.head
             self._history = History.open(remote, seen.head.history)
             self._catalog = self._history.current_catalog(seen.head)
             if seen.head.commit == self._catalog.commits[-1].ref:
@@ -53,6 +62,11 @@ class Archive:
             raise self.head_missing
         history = reversed(self._catalog.commits)
         return list(heapq.merge(history, rescued, key=lambda c: c.time, reverse=True))
+
+    def pins(self, now: datetime) -> dict[str, datetime]:
+        """Until when each pinned commit stays."""
+        pairs = retention.pins(self._catalog.commits, now)
+        return {pinned.id: pinning.time + retention.PIN for pinned, pinning in pairs}
 
     def choose(self, at: str | datetime | None) -> Commit:
         """By id, the newest at a time, or with None the one that restore would take."""
@@ -88,7 +102,21 @@ class Archive:
             )
         return matches[0]
 
-    def begin(self, commit: Commit) -> Transaction:
-        if self._history and not commit.rescue:
-            return self._history.begin(self._catalog)
-        return next(transaction for c, transaction in self._rescues() if c.id == commit.id)
+    @property
+    def keyring(self) -> Keyring:
+        if self._history is None:
+            raise self._remote.head_missing()
+        return self._history.keyring
+
+    def read(self, commit: Commit, work: Callable[[Transaction], T]) -> T:
+        """`work` runs again if gc moved the data under it."""
+        history = self._history
+        if history is None or self._head is None or commit.rescue:
+            return work(next(t for c, t in self._rescues() if c.id == commit.id))
+
+        def attempt(catalog: Catalog) -> T:
+            if not catalog.find(commit.id):
+                raise NoSuchSnapshot(f"gc forgot commit {commit.id} meanwhile. Pick another.")
+            return work(history.begin(catalog))
+
+        return history.reading(self._head, attempt)

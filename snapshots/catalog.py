@@ -4,7 +4,7 @@ It is kept as a few sealed segments that the head lists, so that a commit writes
 object however long the history is.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -32,6 +32,8 @@ class Commit(Struct, frozen=True, omit_defaults=True):
     volumes: tuple[SavedVolume, ...]
     reverts_to: Id | None = None
     rescue: Id | None = None  # the rescued-<id> folder that holds it
+    pins: Id | None = None  # the commit before it, which stays for a week
+    damaged_at: Time | None = None
 
     @property
     def ref(self) -> CommitRef:
@@ -48,12 +50,19 @@ class Catalog(Struct, frozen=True):
     def find(self, commit_id: str) -> Commit | None:
         return next((c for c in reversed(self.commits) if c.id == commit_id), None)
 
-    def without(self, snapshots: set[str], index: set[str]) -> "Catalog":
-        return Catalog(
-            tuple(c for c in self.commits if c.restic_id not in snapshots),
-            {name: size for name, size in self.snapshots.items() if name not in snapshots},
-            {name: size for name, size in self.index.items() if name not in index},
+    def forgetting(self, commit_ids: Set[str]) -> "Catalog":
+        """Two commits may share a snapshot, which then stays for the other."""
+        commits = tuple(commit for commit in self.commits if commit.id not in commit_ids)
+        used = {commit.restic_id for commit in commits}
+        return Catalog(commits, {n: s for n, s in self.snapshots.items() if n in used}, self.index)
+
+    def includes(self, other: "Catalog") -> bool:
+        return self.index.keys() >= other.index.keys() and (
+            self.snapshots.keys() >= other.snapshots.keys()
         )
+
+    def with_index(self, index: dict[str, int]) -> "Catalog":
+        return Catalog(self.commits, self.snapshots, index)
 
 
 def merge(segments: Iterable[Catalog]) -> Catalog:

@@ -1,11 +1,12 @@
 """The settings that protect one set of volumes on one node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from snapshots.disk.excludes import Excludes
 from snapshots.disk.volume import Volume
+from snapshots.head import Keep
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,5 @@ class Config:
     drop_volumes: frozenset[str]
     allow_empty: bool
     in_pod: bool
+    on_breach: Literal["warn", "unready"] = "warn"
+    keep: Keep = field(default_factory=Keep)

@@ -5,6 +5,8 @@ import os
 
 from backends.errors import DiskFull, RidealongError
 
+DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EUCLEAN, errno.ENXIO)
+
 
 class WrongPassword(RidealongError):
     exit_code = 14
@@ -28,6 +30,7 @@ class LeaseHeld(RidealongError):
 
 class Fenced(RidealongError):
     exit_code = 20
+    lasting = False
 
 
 class NoHistory(RidealongError):
@@ -58,6 +61,10 @@ class FileError(RidealongError):
     exit_code = 27
 
 
+class VolumeIoError(FileError):
+    """The disk itself fails."""
+
+
 class StateBusy(RidealongError):
     exit_code = 28
 
@@ -82,6 +89,17 @@ class TimedOut(RidealongError):
     exit_code = 33
 
 
+class NameTaken(RidealongError):
+    exit_code = 39
+
+
+class Overtaken(RidealongError):
+    """Something else changed the history first. Nothing was harmed."""
+
+    exit_code = 40
+    lasting = False
+
+
 def shown(path: str | bytes | os.PathLike[str]) -> str:
     """A path for a one-line message, whatever bytes it holds."""
     text = os.fsencode(path).decode(errors="backslashreplace")
@@ -93,10 +111,18 @@ def from_os_error(error: OSError) -> RidealongError:
     where = shown(error.filename) if named else "a local file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(f"The disk is full at {where}. Free some space or enlarge the volume.")
+    if error.errno in DISK_FAULTS:
+        return _failing(where, error.strerror)
     return FileError(f"Cannot use {where}: {error.strerror or error}. Check its path and access.")
 
 
+def _failing(where: str, cause: object) -> FileError:
+    return VolumeIoError(f"The disk fails at {where} ({cause}). Move the pod to another node.")
+
+
 def unreadable(path: str | bytes, cause: object) -> FileError:
+    if str(cause).lower() in (os.strerror(code).lower() for code in DISK_FAULTS):
+        return _failing(shown(path), cause)
     return FileError(
         f"Cannot read {shown(path)} ({cause}), so no snapshot was taken. "
         "Make it readable, or list it in RIDEALONG_EXCLUDE."

@@ -1,6 +1,6 @@
 """The head: the one object that says who owns a name and which commit counts.
 
-No field has a default, so a damaged head cannot decode as one with no history.
+No field that says so has a default, so a damaged head cannot decode as one with no history.
 """
 
 from dataclasses import dataclass
@@ -35,6 +35,47 @@ class LeaseTerms(Struct, frozen=True):
     released: bool
 
 
+class Keep(Struct, frozen=True):
+    """A retention policy. docs/history.md explains it."""
+
+    recent_s: float = 2 * 3600
+    hourly: int = 48
+    daily: int = 14
+    weekly: int = 8
+    monthly: int = 0
+    rescued_s: float = 30 * 86400
+    damaged_s: float = 7 * 86400
+
+
+class Run(Struct, frozen=True, omit_defaults=True):
+    at: Time
+    exit_code: int
+    answers: Id | None = None
+    forgotten: int = 0
+    deleted_bytes: int = 0
+
+
+class Asked(Struct, frozen=True):
+    id: Id
+    keep: Keep
+
+
+class Upkeep(Struct, frozen=True, omit_defaults=True):
+    keep: Keep | None = None  # the owner's, so that a gc elsewhere forgets no more than it would
+    asked: Asked | None = None  # a gc that the owner is to run
+    gc: Run | None = None
+    pruned_bytes: int | None = None  # of all packs after it: while equal, there is nothing to prune
+    verify: Run | None = None
+    verify_turn: int = 0
+    mend: bool = False  # damage was found, and no owner has dealt with it
+
+
+class Totals(Struct, frozen=True):
+    commits: int
+    bytes: int
+    restic_id: Digest  # of the newest checkpoint
+
+
 class Head(Struct, frozen=True):
     format: int
     history: Id
@@ -51,6 +92,9 @@ class Head(Struct, frozen=True):
     safe_as_of: Time | None
     window_s: float
     conditions: dict[str, Time]  # type and start alone: messages may name files
+    rollback: Id | None = None  # the commit that the next restore goes back to
+    totals: Totals | None = None
+    upkeep: Upkeep = Upkeep()
 
     @property
     def has_history(self) -> bool:

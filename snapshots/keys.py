@@ -6,7 +6,9 @@ the password is stretched once per process instead of once per restic run.
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TypeVar
 
@@ -14,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from snapshots.crypto import Key, NotAuthentic
-from snapshots.errors import WrongPassword
+from snapshots.errors import Damaged, WrongPassword
 from snapshots.remote import Remote
 
 T = TypeVar("T")
@@ -36,6 +38,12 @@ class _KeyFile(Struct):
     hostname: str = ""
 
 
+class _Config(Struct):
+    version: int
+    id: str
+    chunker_polynomial: str
+
+
 class _Mac(Struct):
     k: bytes
     r: bytes
@@ -48,10 +56,11 @@ class _Master(Struct):
 
 @dataclass(frozen=True, repr=False)
 class Keyring:
-    """A master key, and a key file that holds it under some password."""
+    """A master key, a key file that holds it under some password, and the sealed config."""
 
     master: Key
     key_file: bytes
+    config: bytes = b""
 
     @property
     def key_id(self) -> str:
@@ -72,8 +81,28 @@ def _wrap(master: Key, password: bytes, cost: tuple[int, int, int], now: datetim
     return Keyring(master, msgspec.json.encode(key_file))
 
 
-def new_keyring(password: bytes, now: datetime) -> Keyring:
-    return _wrap(Key.from_bytes(secrets.token_bytes(64)), password, _SCRYPT, now)
+def new_keyring(password: bytes, now: datetime, chunking: int | None = None) -> Keyring:
+    keyring = _wrap(Key.from_bytes(secrets.token_bytes(64)), password, _SCRYPT, now)
+    return _configured(keyring, chunking or _chunker_polynomial())
+
+
+def sibling(keyring: Keyring) -> Keyring:
+    """For another repository under the same key. restic's cache goes by the config's id."""
+    return _configured(keyring, polynomial(keyring))
+
+
+def _configured(keyring: Keyring, chunking: int) -> Keyring:
+    config = _Config(2, secrets.token_hex(32), f"{chunking:x}")
+    return replace(keyring, config=keyring.master.seal(msgspec.json.encode(config)))
+
+
+def polynomial(keyring: Keyring) -> int:
+    config = msgspec.json.decode(keyring.master.open(keyring.config), type=_Config)
+    return int(config.chunker_polynomial, 16)
+
+
+def rewrap(keyring: Keyring, password: bytes, now: datetime) -> Keyring:
+    return replace(_wrap(keyring.master, password, _SCRYPT, now), config=keyring.config)
 
 
 def throwaway(master: Key, now: datetime) -> tuple[str, Keyring]:
@@ -90,10 +119,11 @@ def _unwrap(key_file: bytes, password: bytes) -> Keyring:
 
 
 def unlock(remote: Remote, root: str, known: Keyring | None = None) -> Keyring:
-    """Open the repository at `root`. `known` saves the stretching if it has that key file."""
+    """Open the repository at `root`. `known` saves the stretching if it has the same master key."""
+    if known:
+        with suppress(Damaged):
+            return _with_config(remote, root, known)
     keys = [entry.key for entry in remote.patient.list(f"{root}keys/")]
-    if known and f"{root}keys/{known.key_id}" in keys:
-        return known
     damage = None if keys else remote.damaged(f"{root}keys/", "holds no key")
     for key in keys:
         key_file = remote.fetch(key)
@@ -106,8 +136,7 @@ def unlock(remote: Remote, root: str, known: Keyring | None = None) -> Keyring:
         except (ValueError, TypeError, OverflowError) as error:
             damage = remote.damaged(key, f"is damaged ({error})")
             continue
-        open_sealed(remote, f"{root}config", keyring.master, dict)
-        return keyring
+        return _with_config(remote, root, keyring)
     raise damage or WrongPassword(
         f"The password does not open {remote.url(root)}. "
         "Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE to the one that it was made with."
@@ -121,14 +150,53 @@ def open_sealed(remote: Remote, key: str, master: Key, kind: type[T]) -> T:
         raise remote.damaged(key, f"is damaged ({error})") from None
 
 
-def create_repository(remote: Remote, root: str, keyring: Keyring) -> None:
-    config = {
-        "version": 2,
-        "id": secrets.token_hex(32),
-        "chunker_polynomial": f"{_chunker_polynomial():x}",
-    }
-    remote.put(f"{root}keys/{keyring.key_id}", keyring.key_file)
-    remote.put(f"{root}config", keyring.master.seal(msgspec.json.encode(config)))
+def _with_config(remote: Remote, root: str, keyring: Keyring) -> Keyring:
+    keyring = replace(keyring, config=remote.fetch(f"{root}config"))
+    try:
+        polynomial(keyring)
+    except ValueError as error:
+        raise remote.damaged(f"{root}config", f"is damaged ({error})") from None
+    return keyring
+
+
+def create_repository(
+    remote: Remote, root: str, keyring: Keyring, key_files: Sequence[bytes] = ()
+) -> None:
+    for key_file in key_files or [keyring.key_file]:
+        remote.put(f"{root}keys/{hashlib.sha256(key_file).hexdigest()}", key_file)
+    remote.put(f"{root}config", keyring.config)
+
+
+def key_files(remote: Remote, root: str) -> dict[str, bytes | None]:
+    """By their keys in the store, with None for one that is damaged."""
+    found: dict[str, bytes | None] = {}
+    for entry in remote.patient.list(f"{root}keys/"):
+        with suppress(Damaged):  # a rotation has just removed it
+            data = remote.fetch(entry.key)
+            found[entry.key] = (
+                data if entry.key.endswith(hashlib.sha256(data).hexdigest()) else None
+            )
+    return found
+
+
+def check_repository(remote: Remote, root: str, master: Key) -> None:
+    """restic sees a throwaway key, so its check says nothing of the real ones."""
+    files = key_files(remote, root)
+    if not files:
+        raise remote.damaged(f"{root}keys/", "holds no key")
+    for key in (key for key, data in files.items() if data is None):
+        raise remote.damaged(key, "is damaged (its hash is not its name)")
+    open_sealed(remote, f"{root}config", master, _Config)
+
+
+def mend_repository(remote: Remote, root: str, keyring: Keyring) -> None:
+    """A key file is put back only if no sound one is left, or it could undo a rotation."""
+    files, own = key_files(remote, root), f"{root}keys/{keyring.key_id}"
+    if files.get(own, b"") is None or not any(files.values()):
+        remote.put(own, keyring.key_file)
+    for key in (key for key, data in files.items() if data is None and key != own):
+        remote.patient.delete(key)
+    remote.put(f"{root}config", keyring.config)
 
 
 def _chunker_polynomial() -> int:

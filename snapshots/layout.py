@@ -41,6 +41,9 @@ class Layout:
     def head(self) -> str:
         return f"{self.name}/head.json"
 
+    def history(self, history: str) -> str:
+        return f"{self.name}/history-{history}/"
+
     def repository(self, history: str) -> str:
         return f"{self.name}/history-{history}/restic/"
 
@@ -52,6 +55,9 @@ class Layout:
 
     def scratch(self) -> str:
         return f"{self.name}/probe-{new_id()}"
+
+    def is_scratch(self, key: str) -> bool:
+        return bool(re.fullmatch(re.escape(self.prefix("probe")) + ID, key))
 
     def prefix(self, kind: str) -> str:
         """Lists every folder of a kind, and maybe other names: filter with `folder_id`."""

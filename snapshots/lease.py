@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backends.errors import RidealongError
+from backends.errors import RidealongError, StoreUnavailable
 from snapshots.errors import Fenced, NewerFormat
 from snapshots.head import FORMAT, Head, LeaseTerms, Seen
 from snapshots.layout import new_id
@@ -83,6 +83,16 @@ class Lease:
             return None
         return cls(remote, seen, new.history, new.epoch)
 
+    @classmethod
+    def borrow(cls, remote: Remote, old: Seen) -> "Lease | None":
+        """An epoch of our own under a released lease, so that a pod never waits for us."""
+        terms = replace(old.head.lease, released=True)
+        new = replace(old.head, epoch=old.head.epoch + 1, lease=terms, nonce=new_id())
+        seen = remote.swap_head(old, new, remote.patience_s)
+        if seen is None or seen.head.nonce != new.nonce:
+            return None
+        return cls(remote, seen, new.history, new.epoch)
+
     @property
     def head(self) -> Head:
         return self.seen.head
@@ -126,6 +136,17 @@ class Lease:
 
     def release(self, patience_s: float, change: Callable[[Head], Head] = lambda h: h) -> None:
         self.update(lambda h: replace(change(h), lease=replace(h.lease, released=True)), patience_s)
+
+    @contextmanager
+    def released_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreUnavailable:
+            raise
+        except BaseException:
+            with suppress(RidealongError):
+                self.release(patience_s=0)
+            raise
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from backends.clock import Clock
 from backends.errors import Conflict, NotFound, StoreUnavailable
@@ -101,3 +102,11 @@ class Remote:
                 ) from None
 
         return retry(attempt, patience_s, self.clock)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A commit to copy: by id, the newest at a time, or the newest."""
+
+    remote: Remote
+    at: str | datetime | None

@@ -1,11 +1,13 @@
 """Rescued copies: unsaved work, kept apart from the history and never restored unasked."""
 
 import re
+from contextlib import suppress
 
 import msgspec
 
 from snapshots import keys
 from snapshots.catalog import Catalog, Commit
+from snapshots.errors import Damaged
 from snapshots.layout import ID, new_id
 from snapshots.remote import Remote
 from snapshots.restic.transaction import Transaction
@@ -14,18 +16,34 @@ from snapshots.restic.transaction import Transaction
 class Rescue:
     """One rescued-<id> repository. It has one writer, so it needs no head."""
 
-    def __init__(self, remote: Remote, keyring: keys.Keyring) -> None:
+    def __init__(self, remote: Remote, keyring: keys.Keyring, history: str | None) -> None:
         self._remote = remote
         self._keyring = keyring
+        self._history = history
         self._catalog: Catalog | None = None
         self.id = new_id()
         self._root = remote.layout.rescued(self.id)
 
     def begin(self) -> Transaction:
         if self._catalog is None:
-            keys.create_repository(self._remote, self._root, self._keyring)
+            remote, own = self._remote, keys.sibling(self._keyring)
+            keys.create_repository(remote, self._root, own, self._current_key_files())
             self._catalog = Catalog()
         return Transaction(self._remote, self._root, self._keyring.master, self._catalog)
+
+    def _current_key_files(self) -> list[bytes]:
+        """The password may have been rotated since this owner started."""
+        root = self._remote.layout.repository(self._history or "")
+        with suppress(Damaged):
+            keys.open_sealed(self._remote, f"{root}config", self._keyring.master, dict)
+            return list(filter(None, keys.key_files(self._remote, root).values()))
+        return []
+
+    @property
+    def expired(self) -> bool:
+        """gc may have removed it while its writer lingered."""
+        made = self._catalog and self._catalog.commits
+        return bool(made) and not list(self._remote.patient.list(f"{self._root}rescued/"))
 
     def publish(self, transaction: Transaction, commit: Commit) -> None:
         added = transaction.finish(commit)

@@ -26,6 +26,7 @@ from snapshots.remote import Remote
 from snapshots.rescue import Rescue
 from snapshots.restic.process import Restic
 from snapshots.restic.transaction import Transaction
+from snapshots.upkeep import retention
 
 log = logging.getLogger(__name__)
 
@@ -128,31 +129,45 @@ class Saver:
 
         `describe` fills in what the head says about the commit, in the same swap.
         """
-        catalog = history.catalog(lease.head)
-        parent = catalog.find(self.baseline.commit) if self.baseline else None
-        camera = self._guarded(self._filled(catalog.commits[-1] if catalog.commits else None))
-        with _undone_on_failure(history.begin(catalog)) as transaction:
-            with self._restic.session(transaction, lease.check) as session:
-                captured = camera.capture(
-                    session,
-                    survey,
-                    parent.restic_id if parent else None,
-                    new_id(),
-                    disturbed=disturbed,
-                    promised=promised,
-                )
-            if captured.baseline.fuzzy and self._config.consistency == "strict":
-                raise NotConsistent(
-                    "The volumes changed during the snapshot, and RIDEALONG_CONSISTENCY=strict "
-                    "allows no fuzzy one. Let the app rest, or use auto."
-                )
-            commit = self._describe(captured, None)
-            self._state.note(pending=commit.id)
-            history.publish(lease, transaction, commit, lambda head: describe(head, commit))
+        with history.lock:
+            catalog = history.catalog(lease.head)
+            parent = catalog.find(self.baseline.commit) if self.baseline else None
+            newest = catalog.commits[-1] if catalog.commits else None
+            camera = self._guarded(self._filled(newest))
+            with _undone_on_failure(history.begin(catalog)) as transaction:
+                with self._restic.session(transaction, lease.check) as session:
+                    captured = camera.capture(
+                        session,
+                        survey,
+                        parent.restic_id if parent else None,
+                        new_id(),
+                        disturbed=disturbed,
+                        promised=promised,
+                    )
+                if captured.baseline.fuzzy and self._config.consistency == "strict":
+                    raise NotConsistent(
+                        "The volumes changed during the snapshot, and RIDEALONG_CONSISTENCY=strict "
+                        "allows no fuzzy one. Let the app rest, or use auto."
+                    )
+                commit = self._describe(captured, None)
+                if shrunk := newest and retention.shrunk(newest, commit.volumes):
+                    commit = replace(commit, pins=catalog.commits[-1].id)
+                self._state.note(pending=commit.id)
+                history.publish(lease, transaction, commit, lambda head: describe(head, commit))
+        if shrunk:
+            log.warning(
+                "Volume %s has lost most of its %d entries. Commit %s still has them, and is "
+                "pinned for a week: `ridealong rollback --to %s` goes back to it.",
+                *(shrunk.name, shrunk.entries, commit.pins, commit.pins),
+            )
         self._state.note(commit=commit.id, pending=None)
         self._may_be_empty = False
         self.adopt(captured.baseline)
         return commit, captured.complete
+
+    def forget_what_is_saved(self) -> None:
+        if self.baseline:
+            self.baseline = replace(self.baseline, commit="")
 
     def note_handles(self, survey: Survey) -> None:
         """Files may be opened, mapped and closed with nothing to save."""
@@ -175,7 +190,8 @@ class Saver:
         fingerprint = f"{keyring.key_id[:16]}:{survey.fingerprint()}"
         if fingerprint == self._state.record.rescued:
             return None
-        self._rescue = self._rescue or Rescue(self._remote, keyring)
+        if self._rescue is None or self._rescue.expired:
+            self._rescue = Rescue(self._remote, keyring, self._state.record.history)
         with _undone_on_failure(self._rescue.begin()) as transaction:
             with self._restic.session(transaction) as session:
                 captured = camera.capture(session, survey, None, new_id())

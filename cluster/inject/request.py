@@ -32,7 +32,8 @@ OWN = {
 SETTINGS = (
     *("store", "window", "exclude", "lease-ttl", "wait", "store-timeout", "stop-timeout"),
     *("on-empty", "on-unknown-data", "on-fenced", "drop-volumes", "allow-empty", "consistency"),
-    *("engine", "log-level"),
+    *("on-breach", "keep", "gc-schedule", "verify-schedule", "verify-share", "verify-restore"),
+    *("seed-from", "seed-at", "seed-store", "engine", "log-level"),
 )
 
 _QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d\d?|[KMGTPE]i|[mkMGTPE])?", re.ASCII)

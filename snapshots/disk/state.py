@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -52,6 +53,7 @@ class Record(Struct, frozen=True):
     fenced: bool = False
     rescued: str | None = None  # fingerprint of the listing last saved as rescued
     arrival: Arrival | None = None
+    upkeep_began: Time | None = None  # and has not ended
 
 
 class StateFolder:
@@ -59,6 +61,7 @@ class StateFolder:
 
     def __init__(self, path: Path, clock: Clock) -> None:
         self.path = path
+        self._lock = threading.Lock()
         self.cache = path / "restic-cache"
         self.scratch = path / "restic-scratch"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -107,9 +110,10 @@ class StateFolder:
         return record
 
     def update(self, **changes: Any) -> None:
-        record = replace(self.record, **changes)
-        self._write("state.json", msgspec.json.format(msgspec.json.encode(record)))
-        self.record = record
+        with self._lock:
+            record = replace(self.record, **changes)
+            self._write("state.json", msgspec.json.format(msgspec.json.encode(record)))
+            self.record = record
 
     def note(self, **changes: Any) -> None:
         """An update that saving must not wait for: a full disk is when data most needs to leave.
@@ -119,8 +123,13 @@ class StateFolder:
         try:
             self.update(**changes)
         except OSError as error:
-            self.record = replace(self.record, **changes)
+            with self._lock:
+                self.record = replace(self.record, **changes)
             log.warning("Cannot write the state folder %s: %s", shown(self.path), error.strerror)
+
+    def trial_folder(self) -> Path:
+        self.scratch.mkdir(mode=0o700, exist_ok=True)
+        return self.scratch
 
     def load_baseline(self) -> Baseline | None:
         try:

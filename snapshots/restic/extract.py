@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -23,16 +23,23 @@ _GO_MODE_BITS = {1 << 23: stat.S_ISUID, 1 << 22: stat.S_ISGID, 1 << 20: stat.S_I
 
 
 def extract(
-    session: Session, commit: Commit, targets: Mapping[str, str], progress: Progress
+    session: Session,
+    commit: Commit,
+    targets: Mapping[str, str],
+    progress: Progress,
+    *,
+    owners: bool = True,
+    filters: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
-    """Restore each volume that `targets` names into its folder."""
+    """Restore each volume that `targets` names into its folder. `filters` are restic's flags."""
     for volume in commit.volumes:
         if target := targets.get(volume.name):
+            only = filters[volume.name] if filters else ()
             with progress(f"Restoring {volume.name}", volume.bytes) as advance:
-                refused = _restore(session, commit, volume, target, advance)
+                refused = _restore(session, commit, volume, target, only, advance)
             _restore_top(_top_node(session, commit, volume), target)
             # Without the capability, restic keeps quiet about owners that it cannot set.
-            if refused or not linux.has_capability(linux.CAP_CHOWN):
+            if owners and not only and (refused or not linux.has_capability(linux.CAP_CHOWN)):
                 _report_owners(session, commit, volume, target)
 
 
@@ -46,7 +53,12 @@ def _skipped_xattrs() -> list[str]:
 
 
 def _restore(
-    session: Session, commit: Commit, volume: SavedVolume, target: str, advance: Advance
+    session: Session,
+    commit: Commit,
+    volume: SavedVolume,
+    target: str,
+    only: Sequence[str],
+    advance: Advance,
 ) -> bool:
     """True if some owner was refused, which alone is no failure."""
     can_skip = session.restic.version >= (0, 18)
@@ -55,6 +67,7 @@ def _restore(
         "--no-lock",
         "--sparse",
         *(f"--exclude-xattr={pattern}" for pattern in _skipped_xattrs() if can_skip),
+        *only,
         f"--target={target}",
         f"{commit.restic_id}:{volume.path}",
         on_message=lambda status: advance(status.get("bytes_restored", 0)),

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ _PASSED_ON = ("GOMAXPROCS", "GOGC", "GOMEMLIMIT", "RESTIC_COMPRESSION", "PATH", 
 _DAMAGE = re.compile(
     "ciphertext verification failed|invalid data returned|wrong data returned|decompress"
     "|not found in (repository|index)|[Uu]nknown blob|repository contains errors"
+    "|packs from index missing|index is not complete|pack size does not match"
 )
 
 
@@ -48,6 +49,7 @@ class Restic:
     scratch: Path | None = None
     cache: Path | None = None
     stall_s: float = STALL_S
+    nice: bool = False  # leave the cores to the app and its saves
 
     @classmethod
     def find(cls, scratch: Path | None = None, cache: Path | None = None) -> "Restic":
@@ -99,6 +101,26 @@ class Session:
     gateway: Gateway
     cache: Path
     check: Callable[[], None]
+    source: Gateway | None = None
+
+    @contextmanager
+    def reading_from(self, transaction: Transaction) -> Iterator["Session"]:
+        """With a second repository, for `copy`."""
+        with (
+            tempfile.TemporaryDirectory(dir=self.gateway.folder) as folder,
+            Gateway(transaction, folder) as source,
+            serving(source),
+        ):
+            yield replace(self, source=source)
+
+    @property
+    def _gateways(self) -> list[Gateway]:
+        return [self.gateway, self.source] if self.source else [self.gateway]
+
+    def _raise_store_failure(self) -> None:
+        for gateway in self._gateways:
+            if gateway.failure:
+                raise gateway.failure
 
     def run(
         self, *args: str | bytes, on_message: Callable[[Message], None] = lambda _: None
@@ -111,23 +133,30 @@ class Session:
             "RESTIC_PROGRESS_FPS": "5",
             "TMPDIR": self.gateway.folder,
         }
+        if self.source:
+            env["RESTIC_FROM_REPOSITORY"] = self.source.url
+            env["RESTIC_FROM_PASSWORD"] = self.source.transaction.password
         with subprocess.Popen(
             [self.restic.binary, "--json", *args],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[self.gateway.folder_fd],
+            pass_fds=[gateway.folder_fd for gateway in self._gateways],
             start_new_session=True,  # a terminal's Ctrl-C must not end the last save
-            preexec_fn=linux.die_with_parent,  # an orphan could write into the next restore
+            preexec_fn=self._prepare_child,
         ) as child:
             try:
                 outcome = self._follow(child, on_message)
             finally:
                 child.kill()  # no gentler signal is needed: it holds no lock and commits nothing
-        if self.gateway.failure:
-            raise self.gateway.failure
+        self._raise_store_failure()
         return outcome
+
+    def _prepare_child(self) -> None:
+        linux.die_with_parent()  # an orphan could write into the next restore
+        if self.restic.nice:
+            os.nice(10)
 
     def require(
         self, *args: str | bytes, on_message: Callable[[Message], None] = lambda _: None
@@ -148,11 +177,10 @@ class Session:
             for message in filter(None, (_parse(line, outcome) for line in lines)):
                 on_message(message)
                 done = [v for k, v in message.items() if not k.startswith("seconds_")]
-            if self.gateway.failure:
-                raise self.gateway.failure
+            self._raise_store_failure()
             self.check()
-            if mark != (done, self.gateway.traffic):
-                mark, marked_at = (done, self.gateway.traffic), clock.monotonic()
+            if mark != (now := (done, sum(gateway.traffic for gateway in self._gateways))):
+                mark, marked_at = now, clock.monotonic()
             elif clock.monotonic() - marked_at > self.restic.stall_s:
                 raise ResticFailed(
                     f"restic made no progress for {self.restic.stall_s:g} s and was stopped. "
@@ -164,7 +192,7 @@ class Session:
     def failure(self, outcome: Outcome, errors: Sequence[tuple[str, str]]) -> RidealongError:
         said = [f"{item}: {text}" if item not in text else text for item, text in errors]
         said = [shown(line) for line in [*said, *reversed(outcome.remarks)]]
-        transaction = self.gateway.transaction
+        transaction = self._gateways[-1].transaction
         for line in said:
             if re.search("no space left on device|disk quota exceeded", line):
                 return DiskFull(f"The disk is full ({line}). Free some space or enlarge it.")
@@ -214,8 +242,8 @@ def _parse(line: bytes, outcome: Outcome) -> Message | None:
         case "error" if "error" in message:
             outcome.errors.append((message.get("item", ""), message["error"].get("message", "")))
         case "error" | "exit_error":
-            if message.get("message"):
-                outcome.remarks = [*outcome.remarks[-20:], message["message"]]
+            if said := str(message.get("message") or "").strip():
+                outcome.remarks = [*outcome.remarks[-20:], said]
         case _:
             return message
     return None

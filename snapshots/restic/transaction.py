@@ -4,10 +4,13 @@ restic is shown the catalog's files and its own writes. Its locks stay in memory
 are only recorded, so nothing that it does counts, or harms, until the head is swapped.
 """
 
+import io
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import suppress
-from typing import IO
+from typing import IO, TypeVar
+
+import msgspec
 
 from backends.errors import NotFound, RidealongError
 from backends.store import Download
@@ -15,8 +18,11 @@ from snapshots import keys
 from snapshots.catalog import Catalog, Commit
 from snapshots.crypto import Key
 from snapshots.remote import Remote
+from snapshots.repository import blobs
 
-KINDS = ("snapshots", "index", "data", "keys", "locks")  # also the safe order of deletion
+T = TypeVar("T")
+
+KINDS = ("snapshots", "index", "data", "keys", "locks")
 
 
 class Transaction:
@@ -24,6 +30,7 @@ class Transaction:
         self.remote = remote
         self.root = root
         self.base = base
+        self.master = master
         self.password, keyring = keys.throwaway(master, remote.clock.now())
         self.deleted: dict[str, set[str]] = {kind: set() for kind in KINDS}
         self._store = remote.patient
@@ -85,6 +92,28 @@ class Transaction:
         with self._lock:
             self._uploaded[kind][name] = size
 
+    def read(self, kind: str, name: str, form: type[T]) -> T:
+        sealed = self.get(kind, name).read()
+        try:
+            if blobs.name_of(sealed) != name:
+                raise ValueError("its hash is not its name")
+            return msgspec.json.decode(blobs.open_file(self.master, sealed), type=form)
+        except ValueError as error:
+            raise self.remote.damaged(self.key(kind, name), f"is damaged ({error})") from None
+
+    def write(self, kind: str, sealed: bytes) -> str:
+        name = blobs.name_of(sealed)
+        self.put(kind, name, io.BytesIO(sealed), len(sealed))
+        return name
+
+    @property
+    def uploaded_bytes(self) -> int:
+        return sum(size for files in self._uploaded.values() for size in files.values())
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self._uploaded["index"] or self.deleted["index"])
+
     def delete(self, kind: str, name: str) -> None:
         with self._lock:
             if kind == "locks":
@@ -108,9 +137,6 @@ class Transaction:
             self.remote.put(self.key("snapshots", name), data)
         sizes = {name: len(data) for name, data in snapshots.items()}
         return Catalog((commit,) if commit else (), sizes, dict(self._uploaded["index"]))
-
-    def deleted_keys(self) -> Iterator[str]:
-        return (self.key(kind, name) for kind in KINDS for name in self.deleted[kind])
 
     def abandon(self) -> None:
         """Take back the uploads of a run that no swap has named, as far as the store allows."""

@@ -9,7 +9,11 @@ from tests.cluster.harness.layout import CONDA, RIDEALONG_IMAGE
 from tests.cluster.kube import call, kubectl, ridealong
 from tests.cluster.workloads import MANIFESTS
 
-FILES = sorted(str(file.relative_to(MANIFESTS)) for file in MANIFESTS.rglob("*.yaml"))
+FILES = sorted(
+    str(file.relative_to(MANIFESTS))
+    for file in MANIFESTS.rglob("*.yaml")
+    if "monitoring" not in file.parts  # those are Prometheus's, and promtool checks them
+)
 
 
 def dry_run(space, text):

@@ -3,94 +3,25 @@
 import dataclasses
 import hashlib
 import io
-import random
 from pathlib import Path
 
 import pytest
 
 from backends.clock import Clock
-from snapshots.catalog import Commit
 from snapshots.disk.excludes import Excludes
 from snapshots.disk.scan import scan
 from snapshots.disk.volume import Volume
 from snapshots.errors import Fenced, ResticFailed
 from snapshots.history import MAX_SEGMENTS, History
-from snapshots.layout import new_id
-from snapshots.lease import Lease
-from snapshots.restic.backup import backup
-from snapshots.restic.process import Restic
 from tests.support import trees
-from tests.support.remotes import claim, memory_remote
+from tests.support.owner import Owner
+from tests.support.remotes import memory_remote
 from tests.unit.test_excludes import FILES, random_patterns
-
-
-class Owner:
-    def __init__(self, remote, folder, name="first"):
-        self.remote, self.folder, self.restic = remote, folder, Restic.find()
-        self.lease = Lease.take(remote, remote.read_head(), claim(name))
-        opener = History.open if self.lease.head.commit else History.create
-        self.history = opener(remote, self.lease.head.history)
-
-    def begin(self):
-        return self.history.begin(self.history.catalog(self.lease.head))
-
-    def run(self, *arguments):
-        transaction, messages = self.begin(), []
-        with self.restic.session(transaction) as session:
-            session.require(*arguments, on_message=messages.append)
-        return transaction, messages
-
-    def back_up(self, patterns=()):
-        transaction, excludes = self.begin(), Excludes(patterns)
-        listing = scan([Volume("data", str(self.folder))], excludes)
-        with self.restic.session(transaction) as session:
-            restic_id = backup(session, listing, excludes, None, lambda _: None).restic_id
-        volumes, now = tuple(listing.volumes.values()), self.remote.clock.now()
-        commit = Commit(new_id(), now, "checkpoint", "consistent", restic_id, "o", 1, volumes)
-        return transaction, commit
-
-    def commit(self, seed):
-        trees.write(self.folder, {"file": random.Random(seed).randbytes(100_000)})
-        transaction, commit = self.back_up()
-        self.history.publish(self.lease, transaction, commit)
-        return commit
-
-    def publish(self, transaction):
-        self.history.publish(self.lease, transaction, None)
 
 
 @pytest.fixture
 def owner(tmp_path):
     return Owner(memory_remote(Clock()), tmp_path)
-
-
-def test_a_prunes_deletes_wait_for_the_swap(owner):
-    old, new = owner.commit(1), owner.commit(2)
-    objects = owner.remote.store.objects
-    before = set(objects)
-
-    prune, _ = owner.run("forget", "--prune", old.restic_id)
-    doomed = set(prune.deleted_keys())
-    assert any("/data/" in key for key in doomed)
-    assert before <= set(objects)
-
-    owner.publish(prune)
-    assert not doomed & set(objects)
-    assert owner.history.catalog(owner.lease.head).commits == (new,)
-    assert not any("/locks/" in key for key in objects)
-    owner.run("check", "--read-data")
-
-
-def test_a_prune_that_wakes_after_a_takeover_deletes_nothing(owner, tmp_path):
-    old, _ = owner.commit(1), owner.commit(2)
-    prune, _ = owner.run("forget", "--prune", old.restic_id)
-    successor = Owner(owner.remote, tmp_path, "second")
-    successor.commit(1)  # built on the very chunks that the prune wants gone
-
-    with pytest.raises(Fenced):
-        owner.publish(prune)
-
-    successor.run("check", "--read-data")
 
 
 def test_a_run_sees_nothing_that_was_never_adopted(owner):

@@ -46,7 +46,11 @@ class MemoryStore:
         self.objects = {}
         self._clock = clock
         self._written_at = {}
+        self._modified = {}
         self._lock = threading.RLock()
+
+    def restic_url(self, folder):
+        return f"{self.url}/{folder}"
 
     def get(self, key, offset=0, length=None):
         data = self._read(key)[offset:][:length]
@@ -74,7 +78,7 @@ class MemoryStore:
         # Newest first, so that nothing comes to rely on sorted listings.
         for key, data in reversed(self.objects.copy().items()):
             if key.startswith(prefix):
-                yield Entry(key, len(data))
+                yield Entry(key, len(data), self._modified.get(key))
 
     def delete(self, key):
         with self._lock:
@@ -91,6 +95,7 @@ class MemoryStore:
         with self._lock:
             self.objects[key] = data
             self._written_at[key] = self._clock.monotonic()
+            self._modified[key] = self._clock.now()
 
 
 def _version(data):

@@ -186,6 +186,8 @@ class Site:
             "window": "1h",  # nothing is saved unasked, unless a test sets it
             "lease_ttl": "1h",  # and no takeover comes from expiry
             "listen": "127.0.0.1:0",
+            "gc_schedule": "off",  # the clock must not decide what a test sees
+            "verify_schedule": "off",
         }
         self.processes = []
 

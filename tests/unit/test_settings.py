@@ -1,5 +1,3 @@
-from datetime import UTC, datetime
-
 import pytest
 
 from backends.errors import BadSettings
@@ -108,8 +106,6 @@ def test_passwords(tmp_path):
             source.password()
 
 
-def test_addresses_ids_and_times():
+def test_addresses():
     texts = ["off", "80", ":80", "[::1]:80"]
     assert list(map(values.address, texts)) == [None, ("127.0.0.1", 80), ("", 80), ("::1", 80)]
-    assert values.id_or_time("AB12") == "ab12"
-    assert values.id_or_time("2030-01-02T03:00+01:00") == datetime(2030, 1, 2, 2, tzinfo=UTC)

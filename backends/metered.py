@@ -1,0 +1,75 @@
+"""A Store that counts what passes through it."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from backends.errors import RidealongError
+from backends.store import Download, Entry, Store, Versioned
+
+KINDS = ("get", "put", "swap", "list", "delete")
+
+
+class MeteredStore:
+    """Counts attempts. A download counts as the size that the store promised."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self.requests = Counter(dict.fromkeys(KINDS, 0))
+        self.failures = Counter(dict.fromkeys(KINDS, 0))
+        self.bytes = Counter(up=0, down=0)
+
+    @property
+    def url(self) -> str:
+        return self._store.url
+
+    def restic_url(self, folder: str) -> str:
+        return self._store.restic_url(folder)
+
+    def _add(self, counter: Counter[str], name: str, amount: int = 1) -> None:
+        with self._lock:
+            counter[name] += amount
+
+    @contextmanager
+    def _request(self, kind: str) -> Iterator[None]:
+        self._add(self.requests, kind)
+        try:
+            yield
+        except RidealongError:
+            self._add(self.failures, kind)
+            raise
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
+        with self._request("get"):
+            download = self._store.get(key, offset, length)
+        self._add(self.bytes, "down", download.size)
+        return download
+
+    def put(self, key: str, body: IO[bytes]) -> None:
+        with self._request("put"):
+            self._store.put(key, body)
+        self._add(self.bytes, "up", body.seek(0, os.SEEK_END))
+
+    def get_versioned(self, key: str) -> Versioned:
+        with self._request("get"):
+            found = self._store.get_versioned(key)
+        self._add(self.bytes, "down", len(found.data))
+        return found
+
+    def swap(self, key: str, data: bytes, version: str | None) -> str:
+        with self._request("swap"):
+            version = self._store.swap(key, data, version)
+        self._add(self.bytes, "up", len(data))
+        return version
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        with self._request("list"):
+            yield from self._store.list(prefix)
+
+    def delete(self, key: str) -> None:
+        with self._request("delete"):
+            self._store.delete(key)

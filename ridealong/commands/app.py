@@ -1,0 +1,120 @@
+"""Protecting an app, and asking how that goes."""
+
+from typing import Annotated
+
+import typer
+
+from ridealong import render, values
+from ridealong.dispatch import AsJson, Context, Kubeconfig, command
+from ridealong.options import NODE, PROTECTION, STORE
+from ridealong.settings import Settings
+
+
+@command()
+def demo(settings: Settings) -> None:
+    """Watch a real database move, survive a crash and fence a former owner.
+
+    It needs no settings, and works in a temporary folder that it removes.
+    """
+    from ridealong.demo.story import tell
+
+    tell()
+
+
+@command(*STORE, *NODE, *PROTECTION, last_words=True, allow_interspersed_args=False)
+def run(
+    settings: Settings,
+    cmd: Annotated[
+        list[str], typer.Argument(metavar="CMD", help="The app and its arguments, after --.")
+    ],
+) -> int:
+    """Restore, run a command while saving its folders, then save and release.
+
+    This is `restore` and `sidecar` in one, for use outside Kubernetes. Signals go to the
+    command, and its exit code is returned unless the last save fails.
+
+    Example: `ridealong run --store s3://bucket/apps --name redis --volumes /data -- redis-server`
+    """
+    from ridealong import protect
+
+    return protect.run(settings, cmd)
+
+
+@command(*STORE, *NODE, *PROTECTION, last_words=True)
+def restore(settings: Settings) -> None:
+    """Take ownership of the name and make the volumes ready (the init container).
+
+    It restores the newest commit, or keeps the disk if that is newer. It starts empty only when
+    the store shows that the name has no history. Start the app only if it exits with 0.
+    """
+    from ridealong import protect
+
+    protect.restore(settings)
+
+
+@command(*STORE, *NODE, *PROTECTION, handles_signals=True, last_words=True)
+def sidecar(settings: Settings) -> None:
+    """Save the volumes within the window as they change (beside the app).
+
+    Run it after `restore`, with the same settings. On SIGTERM it saves what is left, releases
+    the name and exits with 0.
+    """
+    from ridealong import protect
+
+    protect.sidecar(settings)
+
+
+@command(*STORE, *NODE)
+def flush(
+    settings: Settings,
+    force: Annotated[
+        bool, typer.Option("--force", help="Save even a volume that was emptied or replaced.")
+    ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop waiting after this long.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save now, and exit with 0 once everything written so far is durable.
+
+    It asks the running sidecar, so it needs only that sidecar's `--state-dir`, or else its store,
+    name and volumes.
+    """
+    from ridealong import query
+
+    commit = query.flush(settings, force, values.duration(timeout) if timeout else None)
+    if as_json:
+        print(render.as_json({"commit": commit}))
+    elif commit:
+        print(f"Saved: commit {commit.id} ({commit.consistency}).")
+
+
+@command(*STORE, *NODE)
+def status(
+    settings: Settings,
+    as_json: AsJson = False,
+    everywhere: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="List a cluster's protected pods.")
+    ] = False,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="List one namespace's.")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show who owns the name, what is at risk and what is wrong.
+
+    Beside a sidecar it reports what that sidecar knows. Anywhere else it needs only `--store` and
+    `--name`, and reports what the owner last told the store. With `-A` it asks every sidecar in a
+    cluster.
+    """
+    if everywhere or namespace or kubeconfig or context:
+        from ridealong import kubernetes
+
+        cluster = kubernetes.api(settings, kubeconfig, context)
+        kubernetes.status(cluster, None if everywhere else namespace, as_json)
+        return
+    from ridealong import query
+
+    found = query.status(settings)
+    print(render.as_json(found) if as_json else render.status_text(found))

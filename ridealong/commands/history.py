@@ -1,0 +1,255 @@
+"""Going back in time, and looking after a history."""
+
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from backends.errors import BadSettings, RidealongError
+from ridealong import logs, options, render, values
+from ridealong.dispatch import AsJson, command
+from ridealong.options import NODE, PROTECTION, STORE
+from ridealong.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WHEN = "An id from `ridealong snapshots`, or a time: '2h ago', 'yesterday 14:00' or ISO 8601."
+At = Annotated[str | None, typer.Option(metavar="ID|TIME", help=f"{_WHEN} Else the newest.")]
+NewPasswordFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Or set RIDEALONG_NEW_PASSWORD.")
+]
+
+
+@command(*STORE)
+def snapshots(settings: Settings, as_json: AsJson = False) -> None:
+    """List the commits and rescued copies, newest first."""
+    from snapshots.archive import Archive
+
+    remote = settings.remote()
+    archive = Archive(remote)
+    commits = archive.commits()
+    if archive.head_missing:
+        log.warning("Only rescued copies are listed: %s", archive.head_missing)
+    pins = archive.pins(remote.clock.now())
+    if as_json:
+        listed = [render.commit_json(commit, pins) for commit in commits]
+        print(render.as_json({"name": settings.name(), "snapshots": listed}))
+    else:
+        print(
+            render.commits_text(commits, pins) if commits else "Nothing is saved under this name."
+        )
+
+
+@command(*STORE)
+def export(
+    settings: Settings,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    at: At = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option("--include", "--path", metavar="PATTERN", help="Take only this. Repeatable."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave this out. Repeatable.")
+    ] = None,
+) -> None:
+    """Copy a commit into a folder, without disturbing its owner.
+
+    One volume lands in DIR itself, and several in DIR/NAME. A pattern with a slash, such as
+    `repos/shop.git`, starts at DIR; one without, such as `*.db`, matches at any depth.
+    """
+    from initrestore import export as work
+    from snapshots.restic.process import Restic
+
+    only = work.Filter(include or (), exclude or ())
+    when = settings.when(at)
+    commit = work.export(settings.remote(), Restic.find(), folder, when, logs.progress, only)
+    log.info("Exported commit %s of %s.", commit.id, commit.time.isoformat(timespec="seconds"))
+
+
+@command(*STORE)
+def rollback(
+    settings: Settings,
+    to: Annotated[str | None, typer.Option(metavar="ID|TIME", help=_WHEN)] = None,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Return to what the last rollback replaced.")
+    ] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Withdraw one that has not taken effect.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have the pod go back to an earlier commit, once, at its next start.
+
+    It can be asked for while the pod runs: then delete the pod. Nothing is thrown away, and what
+    it replaces is pinned for a week.
+    """
+    from snapshots.admin import rollback as work
+
+    when = settings.when(to)
+    if (when is not None) + undo + cancel != 1:
+        raise BadSettings("Give one of --to, --undo and --cancel.")
+    if cancel:
+        withdrawn = work.cancel(settings.remote(head_only=True))
+        said = f"Withdrew the rollback to {withdrawn}." if withdrawn else "No rollback was waiting."
+        print(render.as_json({"rollback": None}) if as_json else said)
+        return
+    target = work.undo(settings.remote()) if when is None else work.ask(settings.remote(), when)
+    said = f"The next start goes back to {render.commit_text(target.ref)}. Restart the pod."
+    print(render.as_json({"rollback": target.ref}) if as_json else said)
+
+
+@command(*STORE)
+def clone(
+    settings: Settings,
+    new_name: Annotated[str, typer.Argument(metavar="NEW_NAME", help="It must have no history.")],
+    at: At = None,
+    to_store: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another store for the copy.")
+    ] = None,
+    new_password_file: NewPasswordFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new name from one commit of this one, such as a QA copy of production.
+
+    The copy shares nothing with its source, and has the same password unless given a new one.
+    """
+    from snapshots.admin import clone as work
+    from snapshots.remote import Source
+    from snapshots.restic.process import Restic
+
+    source = Source(settings.remote(), settings.when(at))
+    target = settings.other_remote(new_name, to_store, settings.new_password(new_password_file))
+    commit = work.clone(source, target, Restic.find(), settings.lease_ttl_s())
+    said = f"{target.url(target.layout.name)} now starts from {render.commit_text(commit.ref)}."
+    print(render.as_json({"name": target.layout.name, "commit": commit.ref}) if as_json else said)
+
+
+@command(*STORE)
+def destroy(
+    settings: Settings,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a name's whole history and its rescued copies, for good.
+
+    It asks you to type the name, and refuses while an owner holds the lease.
+    """
+    from snapshots.admin import destroy as work
+
+    remote, name = settings.remote(head_only=True), settings.name()
+    seen = work.unowned(remote)
+    if not yes:
+        if not sys.stdin.isatty():
+            raise BadSettings(f"This deletes all of {remote.url(name)}. Confirm with --yes.")
+        print(f"This deletes all of {remote.url(name)}. Type {name} to go on:", file=sys.stderr)
+        if sys.stdin.readline().strip() != name:
+            raise BadSettings("That is not the name, so nothing was deleted.")
+    deleted = work.destroy(remote, seen)
+    said = f"Destroyed {name}, and deleted {logs.size(deleted)}."
+    print(render.as_json({"name": name, "deleted_bytes": deleted}) if as_json else said)
+
+
+@command(options.ALL["store"], options.ALL["store_timeout"])
+def names(
+    settings: Settings,
+    under: Annotated[str, typer.Argument(metavar="[PREFIX]", help="Such as a namespace.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """List every name in the store, with its state and size. It needs no password."""
+    from ridealong import upkeep
+
+    found = upkeep.names(settings, under.strip("/"))
+    print(render.as_json({"names": found}) if as_json else render.names_text(found))
+
+
+@command(*STORE)
+def rotate_password(
+    settings: Settings,
+    new_password_file: NewPasswordFile = None,
+    keep_old: Annotated[
+        bool, typer.Option("--keep-old", help="Let the old password work too, for now.")
+    ] = False,
+) -> None:
+    """Change the password. A running pod goes on saving, and needs the new one at its next start.
+
+    With no gap: run it with `--keep-old`, change the Secret, then run it again without.
+    """
+    from snapshots.admin import passwords
+
+    if not (new := settings.new_password(new_password_file)):
+        raise BadSettings("Set RIDEALONG_NEW_PASSWORD, or pass --new-password-file.")
+    passwords.rotate(settings.remote(), new, keep_old=keep_old)
+    print("Both passwords work." if keep_old else "Only the new password works. Keep a copy of it.")
+
+
+@command(*STORE, *NODE, options.ALL["keep"])
+def gc(
+    settings: Settings,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would stay and why, and change nothing.")
+    ] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="To wait for an owner.")] = "1h",
+    as_json: AsJson = False,
+) -> None:
+    """Apply retention now, and delete whatever no commit needs.
+
+    If a pod owns the name, its sidecar is asked to do it. `--keep` changes the owner's policy for
+    this run alone.
+    """
+    from ridealong import upkeep
+
+    if dry_run:
+        upkeep.foresee_gc(settings, as_json)
+        return
+    run = upkeep.gc(settings, values.duration(timeout))
+    result = {"forgotten": run.forgotten, "deleted_bytes": run.deleted_bytes}
+    said = f"Forgot {run.forgotten} commits, and deleted {logs.size(run.deleted_bytes)}."
+    print(render.as_json(result) if as_json else said)
+
+
+@command(*STORE, *NODE)
+def verify(
+    settings: Settings,
+    read_data: Annotated[
+        str, typer.Option(metavar="SHARE", help="How much of the data to read back.")
+    ] = "100%",
+    trial_restore: Annotated[
+        bool, typer.Option("--trial-restore", help="Also restore the newest commit, under TMPDIR.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the history is whole, and exit with 17 if it is not.
+
+    It is safe while the pod runs. If it finds damage, the owner mends what it can from its volumes.
+    """
+    from ridealong import upkeep
+
+    parts = values.parts(read_data)
+    trial = Path(tempfile.gettempdir()) if trial_restore else None
+    count = upkeep.verify(settings, parts, trial)
+    share = 1 / parts if parts else 0
+    result = {"commits": count, "read_share": share, "trial_restore": trial_restore}
+    tried = ", and the newest was restored" if trial else ""
+    said = f"No damage: {count} commits checked, {share:.0%} of the data read{tried}."
+    print(render.as_json(result) if as_json else said)
+
+
+@command(*STORE, *NODE, *PROTECTION)
+def doctor(settings: Settings, as_json: AsJson = False) -> None:
+    """Check the settings, the store, the password, restic, the volumes and inotify.
+
+    Run it where the sidecar runs, with the same settings. It is safe beside one.
+    """
+    from ridealong.doctor import examine
+
+    findings = list(examine(settings))
+    rows = [(finding.result, finding.check, finding.message) for finding in findings]
+    print(render.as_json({"checks": findings}) if as_json else render.table(rows))
+    if failed := [finding for finding in findings if finding.exit_code]:
+        error = RidealongError(f"These checks failed: {', '.join(f.check for f in failed)}.")
+        error.exit_code = failed[0].exit_code
+        raise error

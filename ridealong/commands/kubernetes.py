@@ -1,0 +1,65 @@
+"""Manifests and nodes."""
+
+from typing import Annotated
+
+import typer
+
+from cluster.inject import request
+from ridealong import options, values
+from ridealong.dispatch import AsJson, Context, Kubeconfig, command
+from ridealong.settings import Settings
+
+
+def _annotation_flags() -> dict[str, tuple[str, str]]:
+    settings = (options.ALL[name.replace("-", "_")] for name in request.SETTINGS)
+    return request.OWN | {
+        option.flag[2:]: (option.form or "true|false", option.help.removesuffix(" Required."))
+        for option in settings
+        if option not in options.LOGGING  # that flag is this command's own
+    }
+
+
+@command(more_flags=_annotation_flags())
+def inject(
+    settings: Settings,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON, or - for stdin.")],
+    **flags: str,
+) -> None:
+    """Add ridealong to the workloads of a Kubernetes manifest, and print the result.
+
+    It takes a Pod, StatefulSet, Deployment, Job or CronJob, and leaves the rest as it is. Each flag
+    is also a pod annotation: `--window` is `ridealong.dev/window`. A flag wins.
+
+    Example: `ridealong inject app.yaml --volumes data --secret ridealong --image IMAGE | kubectl
+    apply -f -`
+    """
+    from ridealong import injection
+
+    injection.inject(settings, file, flags)
+
+
+@command()
+def evacuate(
+    settings: Settings,
+    node: Annotated[str, typer.Argument(metavar="NODE", help="As in `kubectl get nodes`.")],
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Then evict each saved pod, and await its replacement.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
+    ] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="For all of it.")] = "10m",
+    as_json: AsJson = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Cordon a node and save every protected pod on it.
+
+    It exits with 0 only if all were saved. `--drain` honours disruption budgets, never evicts a
+    pod whose flush failed, and leaves unprotected pods for `kubectl drain`.
+    """
+    from ridealong import kubernetes
+
+    timeout_s = values.duration(timeout, 1)
+    cluster = kubernetes.api(settings, kubeconfig, context)
+    kubernetes.evacuate(cluster, node, timeout_s, drain=drain, dry_run=dry_run, as_json=as_json)

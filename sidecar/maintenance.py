@@ -1,0 +1,170 @@
+"""gc, verify and mending, in a thread beside the saves."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from backends.clock import Clock
+from backends.errors import RidealongError
+from sidecar.calendar import Calendar
+from sidecar.conditions import Conditions
+from sidecar.tenure import Tenure
+from snapshots.admin.gc import run_gc
+from snapshots.disk.state import StateFolder
+from snapshots.errors import Damaged, Overtaken, from_os_error
+from snapshots.head import Keep, Run
+from snapshots.lease import Lease
+from snapshots.progress import Progress
+from snapshots.restic.process import Restic
+from snapshots.upkeep.mend import mend
+from snapshots.upkeep.verify import Depth, known_damage, noting, verify
+from snapshots.upkeep.worker import Worker
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 0.5
+_RETRY_S = 60.0
+_AFTER_A_CRASH = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    gc: Calendar | None
+    verify: Calendar | None
+    parts: int
+    trial: bool
+
+
+class Maintenance:
+    def __init__(
+        self,
+        schedule: Schedule,
+        keep: Keep,
+        clock: Clock,
+        tenure: Tenure,
+        state: StateFolder,
+        restic: Restic,
+        progress: Progress,
+        conditions: Conditions,
+        save_afresh: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._schedule = schedule
+        self._keep = keep
+        self._clock = clock
+        self._tenure = tenure
+        self._state = state
+        self._restic = restic
+        self._progress = progress
+        self._conditions = conditions
+        self._save_afresh = save_afresh
+        self._stopped = threading.Event()
+        self._not_before: dict[str, float] = {}
+        self._started_at = clock.now()
+        # If upkeep killed the last sidecar, by its memory, it must not kill this one at once.
+        self._calm_until = state.record.upkeep_began and clock.now() + _AFTER_A_CRASH
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="upkeep", daemon=True).start()
+
+    def stop(self) -> None:
+        """Does not wait. Work under way changes nothing more, and lets go of the lock at once."""
+        self._stopped.set()
+        if self._state.record.upkeep_began:
+            self._state.note(upkeep_began=None)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_LOOK_S):
+            history, lease = self._tenure.history, self._tenure.lease
+            if history and lease and not lease.fenced:
+                worker = Worker(history, self._restic, self._progress, self._check)
+                self.step(worker, lease)
+
+    def _check(self) -> None:
+        if self._stopped.is_set():
+            raise Overtaken("The sidecar is stopping.")
+        if self._tenure.lease:
+            self._tenure.lease.check()
+
+    def step(self, worker: Worker, lease: Lease) -> None:
+        """Do at most one job."""
+        upkeep, schedule = lease.head.upkeep, self._schedule
+        try:
+            catalog = worker.history.current(lease)
+        except RidealongError:
+            return  # the saves report that
+        if damage := known_damage(catalog):
+            self._conditions.set("damage", "history_damaged", str(damage))
+        elif not upkeep.mend:
+            self._conditions.clear("damage")
+
+        def is_due(calendar: Calendar | None, last: Run | None) -> bool:
+            now = self._clock.now()
+            if calendar is None or (self._calm_until and now < self._calm_until):
+                return False
+            since = last.at if last else catalog.commits[0].time
+            # A run that a wrong clock put in the future must not put off all the others.
+            since = self._started_at if since > now else since
+            return calendar.due_at(since, worker.history.remote.layout.name) <= now
+
+        for job, wanted, work in (
+            ("mend", upkeep.mend, self._mend),
+            ("gc", upkeep.asked or is_due(schedule.gc, upkeep.gc), self._gc),
+            ("verify", is_due(schedule.verify, upkeep.verify), self._verify),
+        ):
+            if wanted and self._clock.monotonic() >= self._not_before.get(job, 0):
+                self._attempt(job, work, worker, lease)
+                break
+
+    def _attempt(
+        self, job: str, work: Callable[[Worker, Lease], None], worker: Worker, lease: Lease
+    ) -> None:
+        self._state.note(upkeep_began=self._clock.now())
+        try:
+            work(worker, lease)
+            self._conditions.clear(job)
+        except Exception as caught:  # a bug here must not end all upkeep unnoticed
+            log.debug("Upkeep failed", exc_info=True)
+            error = from_os_error(caught) if isinstance(caught, OSError) else caught
+            if self._stopped.is_set() or lease.fenced:
+                return
+            self._conditions.set(job, f"{job}_failed", f"{job} failed: {error}")
+            if job == "mend" or not (isinstance(error, RidealongError) and error.lasting):
+                self._not_before[job] = self._clock.monotonic() + _RETRY_S
+            if isinstance(error, Damaged):
+                with suppress(RidealongError):
+                    lease.update(lambda h: replace(h, upkeep=replace(h.upkeep, mend=True)))
+        if not self._stopped.is_set():
+            self._state.note(upkeep_began=None)
+
+    def _gc(self, worker: Worker, lease: Lease) -> None:
+        asked = lease.head.upkeep.asked
+        run = run_gc(worker, lease, asked.keep if asked else self._keep, asked)
+        log.info("gc forgot %d commits and deleted %d bytes.", run.forgotten, run.deleted_bytes)
+
+    def _verify(self, worker: Worker, lease: Lease) -> None:
+        trial = self._state.trial_folder() if self._schedule.trial else None
+        depth = Depth(self._schedule.parts, lease.head.upkeep.verify_turn, trial)
+        try:
+            catalog = verify(worker, lease.head, depth)
+        except RidealongError as error:
+            if error.lasting:
+                lease.update(noting(self._clock.now(), error))
+            raise
+        self._check()
+        # Someone may have put a good copy back.
+        lease.update(noting(self._clock.now(), known_damage(catalog)))
+        log.info("verify found no new damage.")
+
+    def _mend(self, worker: Worker, lease: Lease) -> None:
+        message = "The history is damaged, and is being mended from the volumes."
+        self._conditions.set("damage", "history_damaged", message)
+        damage = known_damage(mend(worker, lease, lambda: self._save_afresh(self._check)))
+        lease.update(noting(self._clock.now(), damage, mended=True))
+        for job in ("gc", "verify"):
+            self._conditions.clear(job)
+        log.warning("%s", damage or "The history is mended: every commit is whole again.")

@@ -1,0 +1,97 @@
+"""/metrics. docs/monitoring.md describes each."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, exposition
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from backends.metered import MeteredStore
+from sidecar.health import Reading
+from sidecar.status import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SAVE_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(
+        self, status: Callable[[], Status], store: MeteredStore, disks: Mapping[str, Reading]
+    ) -> None:
+        self._status = status
+        self._store = store
+        self._disks = disks
+        self._registry = registry = CollectorRegistry()
+        self._commits = Counter(
+            "ridealong_commits", "Commits made.", ["consistency"], registry=registry
+        )
+        self.failures = Counter("ridealong_save_failures", "Failed attempts.", registry=registry)
+        self._durations = Histogram(
+            "ridealong_save_duration_seconds",
+            "Time that a commit took.",
+            buckets=_SAVE_BUCKETS_S,
+            registry=registry,
+        )
+        for label in ("consistent", "fuzzy"):
+            self._commits.labels(label)
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def committed(self, consistency: str, seconds: float) -> None:
+        self._commits.labels(consistency).inc()
+        self._durations.observe(seconds)
+
+    def text(self) -> bytes:
+        return exposition.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for name, meaning, value in _gauges(status):
+            if value is not None:
+                number = value.timestamp() if isinstance(value, datetime) else value
+                yield GaugeMetricFamily(f"ridealong_{name}", meaning, number)
+        yield _labelled("info", "The name that this sidecar saves.", "name", {status.name: 1})
+        since = {condition.type: condition.since.timestamp() for condition in status.conditions}
+        yield _labelled("condition_since_seconds", "When it began.", "type", since)
+        disks = {name: r.disk for name, r in dict(self._disks).items() if r.disk}
+        free = {name: disk.f_bavail * disk.f_frsize for name, disk in disks.items()}
+        yield _labelled("volume_free_bytes", "Room left on its disk.", "volume", free)
+        for name, meaning, label, counts in (
+            ("store_requests", "Calls to the store.", "kind", self._store.requests),
+            ("store_failures", "Calls that failed.", "kind", self._store.failures),
+            ("store_bytes", "Bytes moved.", "direction", self._store.bytes),
+        ):
+            family = CounterMetricFamily(f"ridealong_{name}", meaning, labels=[label])
+            for key, count in counts.items():
+                family.add_metric([key], count)
+            yield family
+        yield CounterMetricFamily(
+            "ridealong_missed_changes",
+            "Changes that only a scan found.",
+            status.missed_changes or 0,
+        )
+
+
+def _labelled(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"ridealong_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _gauges(status: Status) -> Iterator[tuple[str, str, float | datetime | None]]:
+    yield "unsaved_age_seconds", "Age of the oldest unsaved write; 0 if none.", status.at_risk_s
+    yield "window_seconds", "The loss window.", status.window_s
+    newest = status.commit.time if status.commit else None
+    yield "last_commit_timestamp_seconds", "When the newest commit was taken.", newest
+    yield "history_commits", "Commits in the history.", status.history_commits
+    yield "history_bytes", "Size of the history in the store.", status.history_bytes
+    yield "fenced", "1 once another owner has the name.", status.state == "fenced"
+    yield "lease_epoch", "The number of takeovers.", status.epoch
+    yield "lease_age_seconds", "Time since the lease was renewed.", status.lease_age_s
+    yield "lease_ttl_seconds", "The age at which a successor may take it.", status.lease_ttl_s
+    for job, run in (("gc", status.last_gc), ("verify", status.last_verify)):
+        if run:
+            yield f"last_{job}_timestamp_seconds", f"When {job} last ended, on any node.", run.at
+            yield f"last_{job}_success", "1 if it ended well.", run.exit_code == 0

@@ -1,0 +1,1 @@
+"""What an operator does to a name from outside its pod."""

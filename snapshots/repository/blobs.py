@@ -1,0 +1,67 @@
+"""Blobs and whole files: named by SHA-256, compressed with zstd, then sealed."""
+
+import hashlib
+import threading
+from typing import Literal
+
+import zstandard
+
+from snapshots.crypto import Key
+
+Kind = Literal["data", "tree"]
+
+_COMPRESSED_FILE = b"\x02"
+_LARGEST = 1 << 30  # of anything unpacked in memory
+_PIECE = 1 << 20
+
+
+class _Codecs(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+def name_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def compress(plain: bytes) -> bytes:
+    return _codecs.compressor.compress(plain)
+
+
+def decompress(packed: bytes, most: int = _LARGEST) -> bytes:
+    """A frame's own claim about its size is not trusted. Raises ValueError."""
+    try:
+        if 0 <= zstandard.frame_content_size(packed) <= min(most, 16 * _PIECE):
+            return _codecs.decompressor.decompress(packed)
+        pieces, size = [], 0
+        with _codecs.decompressor.stream_reader(packed) as reader:
+            while piece := reader.read(_PIECE):
+                pieces.append(piece)
+                if (size := size + len(piece)) > most:
+                    raise ValueError("it unpacks to more than it should")
+        return b"".join(pieces)
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None
+
+
+def open_blob(key: Key, sealed: bytes, blob_id: str, uncompressed_length: int) -> bytes:
+    """Raises ValueError unless it is authentic and is the blob that was asked for."""
+    plain = key.open(sealed)
+    if uncompressed_length:
+        plain = decompress(plain, uncompressed_length)
+    if name_of(plain) != blob_id:
+        raise ValueError("its content is not what its id says")
+    return plain
+
+
+def seal_file(key: Key, document: bytes) -> bytes:
+    return key.seal(_COMPRESSED_FILE + compress(document))
+
+
+def open_file(key: Key, sealed: bytes) -> bytes:
+    plain = key.open(sealed)
+    return decompress(plain[1:]) if plain.startswith(_COMPRESSED_FILE) else plain

@@ -1,0 +1,109 @@
+"""Packs of sealed blobs, and the index files that say where each blob is."""
+
+import io
+import struct
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+
+from snapshots.crypto import Key
+from snapshots.repository import blobs
+from snapshots.repository.blobs import Kind
+from snapshots.restic.transaction import Transaction
+
+PACK_BYTES = 16 << 20
+_BLOBS_PER_INDEX = 40_000  # which keeps an index file under restic's 8 MiB
+_KINDS: tuple[Kind, Kind] = ("data", "tree")
+_COMPRESSED = 2
+
+
+class Blob(Struct, frozen=True, omit_defaults=True, gc=False):
+    id: str
+    type: Kind
+    offset: int
+    length: int
+    uncompressed_length: int = 0  # 0 if it is not compressed
+
+
+class Pack(Struct, frozen=True):
+    id: str
+    blobs: list[Blob]
+
+
+class _Index(Struct):
+    packs: list[Pack] | None = None
+
+
+def header(key: Key, contents: Iterable[Blob]) -> bytes:
+    entries = []
+    for blob in contents:
+        kind = _KINDS.index(blob.type)
+        if blob.uncompressed_length:
+            sizes = struct.pack("<BII", kind + _COMPRESSED, blob.length, blob.uncompressed_length)
+        else:
+            sizes = struct.pack("<BI", kind, blob.length)
+        entries += [sizes, bytes.fromhex(blob.id)]
+    sealed = key.seal(b"".join(entries))
+    return sealed + struct.pack("<I", len(sealed))
+
+
+def read_header(key: Key, pack: bytes) -> list[Blob]:
+    """Raises ValueError."""
+    try:
+        (length,) = struct.unpack("<I", pack[-4:])
+        plain, found, at, offset = key.open(pack[-4 - length : -4]), [], 0, 0
+        while at < len(plain):
+            form = "<BII32s" if plain[at] & _COMPRESSED else "<BI32s"
+            kind, length, *uncompressed, blob_id = struct.unpack_from(form, plain, at)
+            found.append(Blob(blob_id.hex(), _KINDS[kind & 1], offset, length, *uncompressed))
+            at, offset = at + struct.calcsize(form), offset + length
+    except struct.error:
+        raise ValueError("its header is cut short") from None
+    return found
+
+
+def read_index(transaction: Transaction, name: str) -> list[Pack]:
+    return transaction.read("index", name, _Index).packs or []
+
+
+class PackWriter:
+    """Uploads each pack as it fills, and the index last. For one thread."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._open: dict[Kind, tuple[io.BytesIO, list[Blob]]] = {}
+        self._unindexed: list[Pack] = []
+        self._count = 0
+
+    def add(self, kind: Kind, blob_id: str, sealed: bytes, uncompressed_length: int) -> None:
+        if kind not in self._open:
+            self._open[kind] = io.BytesIO(), []
+        body, contents = self._open[kind]
+        contents.append(Blob(blob_id, kind, body.tell(), len(sealed), uncompressed_length))
+        body.write(sealed)
+        if body.tell() >= PACK_BYTES or len(contents) >= _BLOBS_PER_INDEX:
+            self._upload(kind)
+
+    def index(self, pack: Pack) -> None:
+        """List a pack that is already in the repository."""
+        if self._count + len(pack.blobs) > _BLOBS_PER_INDEX:
+            self._write_index()
+        self._unindexed.append(pack)
+        self._count += len(pack.blobs)
+
+    def close(self) -> None:
+        for kind in list(self._open):
+            self._upload(kind)
+        self._write_index()
+
+    def _upload(self, kind: Kind) -> None:
+        body, contents = self._open.pop(kind)
+        body.write(header(self._transaction.master, contents))
+        self.index(Pack(self._transaction.write("data", body.getvalue()), contents))
+
+    def _write_index(self) -> None:
+        if self._unindexed:
+            document = msgspec.json.encode(_Index(self._unindexed))
+            self._transaction.write("index", blobs.seal_file(self._transaction.master, document))
+        self._unindexed, self._count = [], 0

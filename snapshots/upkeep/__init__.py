@@ -1,0 +1,1 @@
+"""Keeping a history small and sound, while commits go on."""
