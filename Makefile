@@ -14,13 +14,12 @@ help:
 	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
-	@echo "make bench         time saves and restores beside stock restic"
+	@echo "make bench         measure beside restic and Litestream; ARGS=speed for one part"
 	@echo "make lint          check style, types and the layering of imports"
 	@echo "make lock          pin the dependencies again; move them on with ARGS=--upgrade"
 
 demo:
 	@$(PYTHON) scripts/environment.py run
-	@.venv/bin/python scripts/tools.py restic
 	@$(RUN) ridealong demo $(ARGS)
 
 image:
@@ -38,8 +37,8 @@ cluster-test:
 
 bench:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio
-	@$(RUN) python -m benchmarks.restic_engine
+	@.venv/bin/python scripts/tools.py restic minio litestream
+	@$(RUN) python -m benchmarks $(ARGS)
 
 lint:
 	@$(PYTHON) scripts/environment.py run test

@@ -68,7 +68,7 @@ class FileStore:
         # The rename that made it visible set its ctime; its mtime is older than that.
         return Versioned(data, _version(data), self._age_s(max(stat.st_mtime, stat.st_ctime)))
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         path = self._path(key)
         with self._translated(), self._staged(io.BytesIO(data)) as staged:
             self._publish(staged, path, lambda: self._unchanged(key, version))

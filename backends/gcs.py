@@ -105,7 +105,7 @@ class GcsStore:
                 return Versioned(self._download(reply, 0, None).read(), generation, age_s)
         raise common.unavailable(self._where, f"{key} kept changing while it was read")
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         wait_s = self._next_swap_at.get(key, 0.0) - self._clock.monotonic()
         if wait_s > 0:
             self._clock.sleep(wait_s)

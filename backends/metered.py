@@ -60,9 +60,9 @@ class MeteredStore:
         self._add(self.bytes, "down", len(found.data))
         return found
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         with self._request("swap"):
-            version = self._store.swap(key, data, version)
+            version = self._store.swap(key, data, version, hurried=hurried)
         self._add(self.bytes, "up", len(data))
         return version
 

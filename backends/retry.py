@@ -86,9 +86,9 @@ class PatientStore:
     def get_versioned(self, key: str) -> Versioned:
         return self._retry(lambda: self._store.get_versioned(key))
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         """Never repeated: after a lost reply, a second try would conflict with the first."""
-        return self._store.swap(key, data, version)
+        return self._store.swap(key, data, version, hurried=hurried)
 
     def list(self, prefix: str) -> Iterator[Entry]:
         seen: set[str] = set()

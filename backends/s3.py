@@ -87,14 +87,15 @@ class S3Store:
         age_s = common.age_s(date, reply.get("LastModified"), rounding_s=1)
         return Versioned(self._download(reply, 0, None).read(), reply["ETag"], age_s)
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         if version is None:
             return self._put(key, io.BytesIO(data), {"IfNoneMatch": "*"})
         # MinIO before September 2025 lets If-Match create a missing key. A HEAD could not tell
         # that from a missing bucket. Comparing versions is left to the store, or the probe
         # would pass one that does not.
         try:
-            self.get(key, 0, 1).read()
+            if not hurried:
+                self.get(key, 0, 1).read()
         except NotFound:
             raise Conflict(key) from None
         return self._put(key, io.BytesIO(data), {"IfMatch": version})

@@ -59,11 +59,12 @@ class Store(Protocol):
     def get_versioned(self, key: str) -> Versioned:
         """Read a small object with the version that `swap` needs, or raise NotFound."""
 
-    def swap(self, key: str, data: bytes, version: str | None) -> str:
+    def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         """Atomically replace `version` (None: no object) and return the new one.
 
         Raises Conflict if the object has another version or is gone. Equal bytes may get an
-        equal version, so callers put a nonce in `data`.
+        equal version, so callers put a nonce in `data`. If `hurried`, it spends no request on
+        the stores that would create a missing object: the caller has another way to notice.
         """
 
     def list(self, prefix: str) -> Iterator[Entry]:

@@ -47,9 +47,7 @@ def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | N
         if seen and seen.head.has_history:
             if history is None or history.id != seen.head.history:
                 history = History.open(remote, seen.head.history)
-            saved = Saved(
-                history.id, history.current_catalog(seen.head).commits[-1], seen.head.rollback
-            )
+            saved = Saved(history.id, _newest(history, seen.head), seen.head.rollback)
         elif seed and not state.record.commit:
             archive = archive or Archive(seed.remote)
             copied = archive, archive.choose(seed.at)
@@ -103,3 +101,11 @@ def _inspect(config: Config, state: StateFolder) -> Disk:
         identities[volume.name] = identity
     empty = {volume.name for volume in config.volumes if volume.is_empty(config.excludes)}
     return Disk(state.record, linux.boot_id(), identities, empty)
+
+
+def _newest(history: History, seen: Head) -> Commit:
+    def last(head: Head) -> Commit:
+        chain = history.journal(head)
+        return (chain if head.rollback else chain.whole()).last_good  # a rollback is the way out
+
+    return history.reading(seen, last)

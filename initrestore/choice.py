@@ -10,24 +10,24 @@ from snapshots.admin.clone import copy_in
 from snapshots.archive import Archive
 from snapshots.catalog import Commit
 from snapshots.config import Config
-from snapshots.errors import NoSuchSnapshot
+from snapshots.errors import Damaged, NoSuchSnapshot
 from snapshots.head import Head
 from snapshots.history import History
 from snapshots.layout import new_id
 from snapshots.lease import Lease
-from snapshots.restic.process import Restic
+from snapshots.native.checkpoint import fold, fold_all
 
 log = logging.getLogger(__name__)
 
 
-def choose(
-    config: Config, history: History, lease: Lease, restic: Restic, asked: str | None
-) -> Commit:
+def choose(config: Config, history: History, lease: Lease, asked: str | None) -> Commit:
     """`asked` is the rollback that was waiting when the lease was taken."""
-    catalog = history.current(lease)
-    newest = catalog.commits[-1]
     if asked:
-        return _roll_back(history, lease, restic, asked)
+        return _roll_back(history, lease, asked)
+    newest = history.journal(lease.head).whole().last_good
+    if lease.head.fallback:
+        fold_all(history, lease)
+    catalog = history.current(lease)
     if fallback := catalog.find(lease.head.fallback or ""):
         log.warning("Commit %s is fuzzy, so consistent %s is used.", newest.id, fallback.id)
         choice = _again(fallback, history, lease)
@@ -56,11 +56,17 @@ def _again(commit: Commit, history: History, lease: Lease) -> Commit:
     )
 
 
-def _roll_back(history: History, lease: Lease, restic: Restic, asked: str) -> Commit:
+def _roll_back(history: History, lease: Lease, asked: str) -> Commit:
+    if asked in lease.head.journal:
+        fold(history, lease, asked, lease.check)
+    try:
+        fold_all(history, lease)
+    except Damaged as error:
+        log.warning("The rest of the journal is dropped, so this cannot be undone. %s", error)
     catalog = history.current(lease)
-    newest = catalog.commits[-1]
+    newest, transaction = catalog.commits[-1], history.begin(catalog)
     if target := catalog.find(asked):
-        transaction, restic_id = history.begin(catalog), target.restic_id
+        choice = _again(target, history, lease)
     else:
         archive = Archive(history.remote)
         try:
@@ -70,21 +76,16 @@ def _roll_back(history: History, lease: Lease, restic: Restic, asked: str) -> Co
                 f"A rollback to {asked} is waiting, but that copy is gone. "
                 "Run `ridealong rollback --cancel`, or ask for another."
             ) from None
-        transaction, restic_id = copy_in(archive, target, history, lease, restic)
+        choice = copy_in(archive, target, transaction, _again(target, history, lease), lease)
     names = {volume.name for volume in newest.volumes}
-    choice = replace(
-        _again(target, history, lease),
-        restic_id=restic_id,
-        volumes=tuple(volume for volume in target.volumes if volume.name in names),
-        pins=newest.id,
-    )
+    volumes = tuple(volume for volume in target.volumes if volume.name in names)
+    choice = replace(choice, volumes=volumes, pins=newest.id)
 
     def done(head: Head) -> Head:
-        return replace(
-            head, fallback=None, rollback=None if head.rollback == asked else head.rollback
-        )
+        waiting = None if head.rollback == asked else head.rollback
+        return replace(head, fallback=None, rollback=waiting)
 
-    history.publish(lease, transaction, choice, done)
+    history.publish(lease, transaction, choice, done, salvaging=True)
     log.warning(
         "Rolled back to commit %s of %s. `ridealong rollback --undo` returns to %s.",
         *(target.id, target.time.isoformat(timespec="seconds"), newest.id),

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from backends.errors import BadSettings
 from snapshots.archive import Archive
 from snapshots.catalog import Commit
 from snapshots.disk.excludes import Excludes
+from snapshots.disk.scan import Key
 from snapshots.disk.volume import Volume
 from snapshots.errors import NoSuchSnapshot, shown
+from snapshots.native import records
+from snapshots.native.stored import Stored
+from snapshots.native.tree import TOP, Tree, join
+from snapshots.native.unpack import unpack
 from snapshots.progress import Progress
 from snapshots.remote import Remote
-from snapshots.restic.extract import extract
-from snapshots.restic.process import Restic
-from snapshots.restic.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +32,41 @@ class Filter:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
-    def within(self, volume: str, commit: Commit) -> "Filter | None":
-        """As seen from a volume's top. None if it takes nothing of that volume."""
-
-        def localise(patterns: Sequence[str]) -> list[str]:
-            found = []
-            for pattern in (p.removeprefix("./").rstrip("/") for p in patterns):
-                first, slash, rest = pattern.lstrip("/").partition("/")
-                if len(commit.volumes) > 1 and any(v.name == first for v in commit.volumes):
-                    found += [f"/{rest or '*'}"] if first == volume else []
-                elif len(commit.volumes) > 1 and slash and first == "*":
-                    found.append(f"/{rest}")
-                elif len(commit.volumes) == 1 or first == "**" or "/" not in pattern:
-                    found.append(f"/{pattern.lstrip('/') or '*'}" if slash else pattern or "/*")
-            return found
-
-        include = localise(self.include)
-        return Filter(include, localise(self.exclude)) if include or not self.include else None
-
-    def flags(self) -> list[str]:
-        if not self.include:
-            return [f"--exclude={pattern}" for pattern in self.exclude]
-        return [f"--include={p}" for p in (*self.include, *(f"!{p}" for p in self.exclude))]
+    def apply(self, tree: Tree) -> Tree:
+        if not (self.include or self.exclude):
+            return tree
+        several = len(tree.folders[TOP]) > 1
+        wanted, unwanted = (
+            Excludes(
+                [p.removeprefix(".") if p.startswith("./") else p for p in patterns], bare=True
+            )
+            for patterns in (self.include, self.exclude)
+        )
+        folders: dict[Key, dict[bytes, bytes]] = {TOP: {}}
+        pending = [(TOP, not self.include)]
+        for folder, taken in pending:
+            for name, record in tree.folders[folder].items():
+                key, is_folder = join(folder, name), records.is_folder(record)
+                path = key if several else key.partition(b"/")[2]
+                if path and unwanted.matches(path, is_folder):
+                    continue
+                takes = taken or bool(path and wanted.matches(path, is_folder))
+                if is_folder:
+                    pending.append((key, takes))
+                if takes and is_folder:
+                    folders.setdefault(key, {})
+                while (
+                    takes
+                    and key
+                    and key.rpartition(b"/")[2] not in folders.get(key.rpartition(b"/")[0], ())
+                ):
+                    above, _, last = key.rpartition(b"/")
+                    folders.setdefault(above, {})[last], key = tree.folders[above][last], above
+        return Tree(folders)
 
 
 def export(
-    remote: Remote,
-    restic: Restic,
-    folder: Path,
-    at: str | datetime | None,
-    progress: Progress,
-    only: Filter,
+    remote: Remote, folder: Path, at: str | datetime | None, progress: Progress, only: Filter
 ) -> Commit:
     target, existed = Volume("export", str(folder.absolute())), folder.exists()
     if existed and not (folder.is_dir() and target.is_empty(Excludes())):
@@ -70,24 +76,24 @@ def export(
     if commit.consistency == "fuzzy":
         log.warning("Commit %s is fuzzy: files changed while it was taken.", commit.id)
     folder.mkdir(parents=True, exist_ok=True)
-    filters = {v.name: f.flags() for v in commit.volumes if (f := only.within(v.name, commit))}
     several = len(commit.volumes) > 1
-    targets = {name: f"{target.real}/{name}" if several else target.real for name in filters}
 
-    def copy(transaction: Transaction) -> None:
-        target.wipe(Excludes())
-        for path in targets.values():
-            os.makedirs(path, exist_ok=True)
-        with restic.session(transaction) as session:
-            extract(session, commit, targets, progress, filters=filters)
-
-    try:
-        archive.read(commit, copy)
-        if only.include and not any(map(os.listdir, targets.values())):
+    def copy(source: Stored) -> None:
+        tree = only.apply(source.tree)
+        if only.include and not tree.totals:
             raise NoSuchSnapshot(
                 f"Nothing in commit {commit.id} matches {', '.join(only.include)}. A pattern with "
                 "a slash starts at the top of the export."
             )
+        target.wipe(Excludes())
+        names = map(bytes.decode, tree.totals)
+        targets = {name: f"{target.real}/{name}" if several else target.real for name in names}
+        for path in targets.values():
+            os.makedirs(path, exist_ok=True)
+        unpack(replace(source, tree=tree), targets, 0, progress)
+
+    try:
+        archive.read(commit, copy)
     except BaseException:
         # Half a copy could be taken for a whole one.
         with suppress(OSError):

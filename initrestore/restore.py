@@ -13,19 +13,18 @@ from msgspec.structs import replace
 from initrestore.acquire import Acquired, acquire
 from initrestore.choice import choose
 from initrestore.plan import Plan
+from snapshots import keys
 from snapshots.admin.clone import begin_history
-from snapshots.catalog import Catalog, Commit
+from snapshots.catalog import Commit
 from snapshots.config import Config
-from snapshots.disk.changes import Baseline, Hints
-from snapshots.disk.scan import scan
 from snapshots.disk.state import Arrival, StateFolder
+from snapshots.engine import Engine, Setup, open_engine
 from snapshots.head import Head
 from snapshots.history import History
+from snapshots.native.stored import load
+from snapshots.native.unpack import unpack
 from snapshots.progress import Progress
 from snapshots.remote import Remote, Source
-from snapshots.restic.extract import extract
-from snapshots.restic.process import Restic
-from snapshots.saver import Saver
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +33,15 @@ def restore(
     config: Config,
     remote: Remote,
     state: StateFolder,
-    restic: Restic,
     progress: Progress,
     seed: Source | None = None,
 ) -> Arrival:
     state.update()  # its id must outlive a crash just after the lease is taken
+    engine = open_engine(Setup(config, remote, state, progress))
     remote.probe()
     acquired = acquire(config, remote, state, seed)
     with acquired.lease.released_on_failure(), acquired.lease.kept():
-        return _Restore(config, remote, state, restic, progress, acquired).run()
+        return _Restore(config, remote, state, progress, acquired, engine).run()
 
 
 class _Restore:
@@ -51,14 +50,14 @@ class _Restore:
         config: Config,
         remote: Remote,
         state: StateFolder,
-        restic: Restic,
         progress: Progress,
         acquired: Acquired,
+        engine: Engine,
     ) -> None:
+        self.engine = engine
         self.config = config
         self.clock = remote.clock
         self.state = state
-        self.restic = restic
         self.progress = progress
         self.lease = acquired.lease
         self.plan = acquired.plan
@@ -67,10 +66,9 @@ class _Restore:
         self.rollback = acquired.rollback
         if acquired.seed:
             log.info("Seeding this name from commit %s.", acquired.seed[1].id)
-            self.history = begin_history(remote, self.lease, *acquired.seed, restic)
+            self.history = begin_history(remote, self.lease, *acquired.seed)
         else:
             self.history = acquired.history or History.create(remote, self.lease.head.history)
-        self.saver = Saver(config, remote, state, restic, progress)
 
     def run(self) -> Arrival:
         outcome: Literal["restored", "kept", "new"]
@@ -78,7 +76,7 @@ class _Restore:
             outcome = "new" if self.plan is Plan.START else "kept"
             log.info("Saving the disk as it is: %s.", self.plan.value)
             self._enter_epoch(commit=None)
-            self.saver.baseline = None
+            self.engine.distrust_history()
             commit = self._commit()
         else:
             if self.plan is Plan.KEEP:
@@ -104,7 +102,7 @@ class _Restore:
         return arrival
 
     def _newest(self) -> Commit:
-        return self.history.catalog(self.lease.head).commits[-1]
+        return self.history.journal(self.lease.head).whole().last_good
 
     def _enter_epoch(self, **changes: Any) -> None:
         head = self.lease.head
@@ -125,19 +123,15 @@ class _Restore:
         self.state.update(**fresh | changes)
 
     def _commit(self) -> Commit:
-        newest = self._newest() if self.lease.head.commit else None
-        commit, _ = self.saver.commit(
-            self.history,
-            self.lease,
-            self.saver.survey(Hints(), newest, thorough=True, folder_times=True),
-            describe=lambda head, _: replace(head, fallback=None),
-        )
-        return commit
+        self.engine.survey(self.history, self.lease, thorough=True, folder_times=True)
+        return self.engine.commit(
+            self.history, self.lease, lambda head, _: replace(head, fallback=None), promised=True
+        ).commit
 
     def _restore(self) -> Commit:
         if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN, Plan.ROLL_BACK):
             self._rescue()
-        commit = choose(self.config, self.history, self.lease, self.restic, self.rollback)
+        commit = choose(self.config, self.history, self.lease, self.rollback)
         log.info(
             "Restoring commit %s of %s: %s.",
             commit.id,
@@ -150,23 +144,24 @@ class _Restore:
         if self.plan is not Plan.RESTORE:
             for volume in volumes:
                 volume.wipe(self.config.excludes)
-        transaction = self.history.begin(self.history.catalog(self.lease.head))
-        with self.restic.session(transaction, self.lease.check) as session:
-            extract(session, commit, {v.name: v.real for v in volumes}, self.progress)
-        entries = scan(volumes, self.config.excludes).entries
-        self.saver.adopt(Baseline(commit.id, entries, restored=True))
-        self.saver.sync_disks()
+        head, seed = self.lease.head, keys.polynomial(self.history.keyring)
+        transaction = self.history.begin(self.history.catalog(head))
+        source = load(transaction, self.history.journal(head).whole(), self.lease.check)
+        unpack(source, {volume.name: volume.real for volume in volumes}, seed, self.progress)
+        self.engine.restored(source)
+        self.engine.guard.sync_disks()
         self.state.update(partial=False)
         return commit
 
     def _rescue(self) -> None:
-        catalog, record = self.history.catalog(self.lease.head), self.disk.record
+        head, record = self.lease.head, self.disk.record
+        saved = {*(commit.id for commit in self.history.catalog(head).commits), *head.journal}
         power_cut = not record.clean and record.boot_id != self.disk.boot_id
         # Such a disk is the only other copy of the newest commit, which may prove damaged.
-        irreplaceable = power_cut and record.commit == catalog.commits[-1].id
-        if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN:
-            catalog = Catalog()
-        self.saver.rescue(self.history.keyring, catalog, Hints())
+        irreplaceable = power_cut and head.commit and record.commit == head.commit.id
+        if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN or self.history.journal(head).damage:
+            saved = set()
+        self.engine.rescue(self.history.keyring, saved)
 
     def _earlier_arrival_time(self) -> datetime | None:
         return self.disk.record.arrival.at if self.disk.record.arrival else None

@@ -15,6 +15,7 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: data,ridealong-state
     spec:
       terminationGracePeriodSeconds: 60  # for the app to stop, and then the last save
+      shareProcessNamespace: true  # so that the sidecar can pause the app for a snapshot
       securityContext:
         runAsUser: 1000
         runAsGroup: 1000

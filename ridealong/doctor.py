@@ -11,12 +11,21 @@ from backends.errors import RidealongError
 from ridealong import protect
 from ridealong.settings import Settings
 from sidecar import health
-from sidecar.watcher import Watcher
+from sidecar.control import ask_status
+from sidecar.freezer import blindness, hindrance
 from snapshots import linux
+from snapshots.archive import Archive
 from snapshots.config import Config
 from snapshots.disk.scan import Listing, scan
-from snapshots.errors import FileError, VolumeChanged, from_os_error, shown, unreadable
-from snapshots.history import History
+from snapshots.disk.watcher import Watcher
+from snapshots.errors import (
+    FileError,
+    ResticFailed,
+    VolumeChanged,
+    from_os_error,
+    shown,
+    unreadable,
+)
 from snapshots.restic.process import Restic
 
 _INOTIFY = Path("/proc/sys/fs/inotify")
@@ -46,6 +55,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         ("owners", ("volumes",), patient.owners_can_be_restored),
         ("state folder", ("settings",), patient.state_is_writable),
         ("inotify", ("volumes",), patient.volumes_can_be_watched),
+        ("pausing", ("settings",), patient.app_can_be_paused),
     ]
     passed: set[str] = set()
     for name, needs, check in checks:
@@ -76,6 +86,7 @@ class _Patient:
     def settings_are_sound(self) -> str:
         config = self._config
         protect.schedule(self._settings)
+        protect.hooks(self._settings)
         self._settings.report_file()
         self._settings.seed()
         return f"{len(config.volumes)} volumes, with a window of {config.window_s:g} s."
@@ -97,11 +108,16 @@ class _Patient:
         seen = remote.read_head()
         if not seen or not seen.head.has_history:
             return "It is set. Keep a copy: the data cannot be read without it."
-        commits = History.open(remote, seen.head.history).current_catalog(seen.head).commits
+        commits = Archive(remote).commits()
         return f"It opens the history, which has {len(commits)} commits."
 
     def restic_runs(self) -> str:
-        restic = Restic.find()
+        try:
+            restic = Restic.find()
+        except ResticFailed as error:
+            if self._settings.given("engine") == "restic":
+                raise
+            raise _Warning(f"Saving works, but pruning and verifying will not: {error}") from None
         return f"{restic.binary} is version {'.'.join(map(str, restic.version))}."
 
     def volumes_are_usable(self) -> str:
@@ -140,6 +156,25 @@ class _Patient:
         folder = self._config.state_dir
         _require_writable(folder, f"The state folder ({shown(folder)})")
         return f"{shown(folder)} is writable."
+
+    def app_can_be_paused(self) -> str:
+        config = self._config
+        if running := ask_status(config.state_dir):
+            obstacle, hidden = running.cannot_pause, running.cannot_see_mappings
+        elif config.engine == "restic" or config.consistency == "off":
+            obstacle, hidden = "that takes the native engine, with consistency auto or strict", None
+        elif config.in_pod:
+            app = protect.finder(config)
+            obstacle, hidden = hindrance(app), blindness(app)
+        else:
+            return "`ridealong run` pauses its own command. A plain sidecar here could not."
+        if obstacle:
+            raise _Warning(
+                f"A busy app's snapshots will be fuzzy, as it is not paused: {obstacle}."
+            )
+        if hidden:
+            raise _Warning(f"Writes through mmap may be saved late: {hidden}.")
+        return "The app can be paused, and its mappings seen."
 
     def volumes_can_be_watched(self) -> str:
         config = self._config

@@ -34,6 +34,7 @@ def check_variables(variables: Mapping[str, str]) -> None:
     settings.log_level()
     settings.seed()
     protect.schedule(settings)
+    protect.hooks(settings)
     if settings.store_url().scheme == "file":
         raise BadSettings("RIDEALONG_STORE: a folder cannot follow a pod. Use s3:// or gs://.")
 

@@ -64,12 +64,19 @@ PROTECTION = (
     Option(
         "consistency",
         "CHOICE",
-        "If files change during a snapshot: auto warns, strict retries, off says nothing.",
+        "auto pauses a busy app and warns if it cannot; strict then retries; off never pauses.",
         "auto",
     ),
     Option(
-        "on_breach", "warn|unready", "While writes are unsaved for longer than the window.", "warn"
+        "on_breach",
+        "warn|unready|pause",
+        "While writes are unsaved for longer than the window.",
+        "warn",
     ),
+    Option("max_pause", "TIME", "The longest that a snapshot may hold the app still.", "1s"),
+    Option("before_hook", "COMMAND|URL", "To run, or to POST to, before each snapshot."),
+    Option("after_hook", "COMMAND|URL", "The same after it, whether or not it succeeded."),
+    Option("hook_timeout", "TIME", "How long a hook may take.", "10s"),
     Option("keep", "POLICY", "Retention, as changes to recent=2h,hourly=48,daily=14,weekly=8."),
     Option("gc_schedule", "CRON", "When to apply retention, in UTC, or off.", "@hourly"),
     Option("verify_schedule", "CRON", "When to check the history, in UTC, or off.", "@daily"),
@@ -79,7 +86,8 @@ PROTECTION = (
     Option("seed_at", "ID|TIME", "Which of its commits. The newest if not set."),
     Option("seed_store", "URL", "Its store, if not this one."),
     Option("seed_password_file", "FILE", "Its password, if not ours. Or RIDEALONG_SEED_PASSWORD."),
-    Option("engine", "restic", "What takes the snapshots.", "restic"),
+    Option("engine", "native|restic", "What takes the snapshots.", "native"),
+    Option("checkpoint_interval", "TIME", "How far stock restic's view may lag.", "5m"),
     Option("report_file", "FILE", "Where restore tells the app what it did, as JSON."),
     Option(
         "listen",

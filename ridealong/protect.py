@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from backends.errors import BadSettings, RidealongError
 from initrestore.restore import restore as restore_volumes
@@ -16,17 +17,20 @@ from sidecar import keeper
 from sidecar.app import App
 from sidecar.calendar import Calendar
 from sidecar.control import serve_control
-from sidecar.endpoints import serve_http
+from sidecar.hooks import HookSettings
 from sidecar.maintenance import Schedule
-from sidecar.protector import Protector
+from sidecar.processes import Descendants, Finder, Nobody, PodNeighbours
+from snapshots import linux
 from snapshots.config import Config
 from snapshots.disk.state import StateFolder
 from snapshots.remote import Remote
-from snapshots.restic.process import Restic
+
+if TYPE_CHECKING:  # `restore` starts sooner without these
+    from sidecar.protector import Protector
 
 log = logging.getLogger(__name__)
 
-Node = tuple[Config, Remote, StateFolder, Restic]
+Node = tuple[Config, Remote, StateFolder]
 
 
 class CommandNotFound(RidealongError):
@@ -37,11 +41,13 @@ class CommandNotFound(RidealongError):
 def _node(settings: Settings) -> Iterator[Node]:
     config, remote = settings.config(), settings.remote()
     with StateFolder(config.state_dir, remote.clock) as state:
-        yield config, remote, state, Restic.find(state.scratch, state.cache)
+        yield config, remote, state
 
 
 @contextmanager
-def _endpoints(settings: Settings, protector: Protector) -> Iterator[None]:
+def _endpoints(settings: Settings, protector: "Protector") -> Iterator[None]:
+    from sidecar.endpoints import serve_http
+
     with ExitStack() as stack:
         stack.enter_context(serve_control(protector, settings.state_dir()))
         if address := settings.listen():
@@ -70,9 +76,26 @@ def schedule(settings: Settings) -> Schedule:
     )
 
 
+def hooks(settings: Settings) -> HookSettings:
+    timeout_s = settings.get("hook_timeout", lambda text: values.duration(text, 0.001))
+    before, after = settings.given("before_hook"), settings.given("after_hook")
+    return HookSettings(before, after, timeout_s, _without_secrets(settings))
+
+
+def _without_secrets(settings: Settings) -> dict[str, str]:
+    return {name: value for name, value in settings.environ.items() if name not in options.SECRETS}
+
+
+def finder(config: Config) -> Finder:
+    if config.in_pod:
+        return PodNeighbours(config.volumes)
+    return Nobody("a sidecar outside a pod cannot find it. Start it with `ridealong run`")
+
+
 def _restore(settings: Settings, node: Node) -> None:
     report = settings.report_file()
     schedule(settings)  # a mistake in it should stop the pod here, before the lease is taken
+    hooks(settings)
     arrival = restore_volumes(*node, logs.progress, settings.seed())
     if report:
         pod_files.write_report(report, arrival)
@@ -84,26 +107,42 @@ def restore(settings: Settings) -> None:
 
 
 def sidecar(settings: Settings) -> None:
+    from sidecar.protector import Protector
+
     with _node(settings) as node:
-        protector = Protector(*node, logs.progress_lines, schedule(settings))
+        if settings.in_pod:
+            linux.hide_from_neighbours()
+        app = finder(node[0])
+        protector = Protector(*node, logs.progress_lines, schedule(settings), hooks(settings), app)
         signals.listen((*signals.STOPPING, signal.SIGHUP), lambda *_: protector.stop())
         with _endpoints(settings, protector):
             protector.run()
 
 
 def run(settings: Settings, command: Sequence[str]) -> int:
+    from sidecar.protector import Protector
+
     with _node(settings) as node:
-        config, _, state, _ = node
+        config, _, state = node
         # One inside a volume is not there yet.
         if os.sep not in command[0] and not shutil.which(command[0]):
             raise CommandNotFound(f"{command[0]} was not found on PATH.")
         _restore(settings, node)
 
-        env = {k: v for k, v in settings.environ.items() if k not in options.SECRETS}
+        env, family = _without_secrets(settings), Descendants()
         app = App(command, env | {"RIDEALONG_STATE_DIR": str(config.state_dir)}, state.lock_fd)
-        protector = Protector(*node, logs.progress_lines, schedule(settings), stop_app=app.stop)
+        protector = Protector(
+            *node,
+            logs.progress_lines,
+            schedule(settings),
+            hooks(settings),
+            family,
+            stop_app=app.stop,
+        )
 
         def pass_on(number: int, app_got_it_too: bool) -> None:
+            if number in keeper.ENDING:
+                protector.let_the_app_go()
             if not (app_got_it_too and app.started):
                 app.send(number)
 
@@ -112,6 +151,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
                 while not protector.started.wait(0.1) and app.cancelled_by is None:
                     pass
                 app.start()
+                family.keeper = app.keeper
                 app.wait()
             finally:
                 protector.stop()

@@ -53,6 +53,10 @@ def status_text(status: Status) -> str:
     if arrival := status.restore:
         lost = arrival.lost_after and f"; writes after {time(arrival.lost_after)} may be gone"
         rows.append(("Start", f"{arrival.outcome} at {time(arrival.at)}{lost or ''}"))
+    if status.cannot_pause:
+        rows.append(("No pauses", f"{status.cannot_pause}. A busy app's snapshots may be fuzzy."))
+    if status.cannot_see_mappings not in (None, status.cannot_pause):
+        rows.append(("No mappings", f"{status.cannot_see_mappings}."))
     if status.rollback:
         rows.append(("Rollback", f"to {status.rollback}, at the next start"))
     if status.history_bytes is not None:
@@ -121,7 +125,7 @@ def commits_text(commits: Sequence[Commit], pins: Mapping[str, datetime]) -> str
     rows = [("ID", "TIME", "KIND", "CONSISTENCY", "ENTRIES", "SIZE", "RESTIC ID", "OWNER", "NOTE")]
     for c in commits:
         entries, total = sum(v.entries for v in c.volumes), sum(v.bytes for v in c.volumes)
-        contents = (str(entries), size(total), c.restic_id[:8])
+        contents = (str(entries), size(total), (c.restic_id or "-")[:8])
         notes = (
             c.damaged_at and "damaged",
             c.id in pins and "pinned",

@@ -156,7 +156,6 @@ class Settings:
         return self.get("listen", values.address)
 
     def config(self) -> Config:
-        self.get("engine", values.choice("restic"))
         self.listen()
         url, _, volumes = self.store_url(), self.name(), self.get("volumes", values.volumes)
         config = Config(
@@ -175,7 +174,10 @@ class Settings:
             drop_volumes=frozenset(self.optional("drop_volumes", values.items) or ()),
             allow_empty=self.get("allow_empty", values.boolean),
             in_pod=self.in_pod,
-            on_breach=self.get("on_breach", values.choice("warn", "unready")),
+            engine=self.get("engine", values.choice("native", "restic")),
+            checkpoint_interval_s=self._duration("checkpoint_interval", 1),
+            on_breach=self.get("on_breach", values.choice("warn", "unready", "pause")),
+            max_pause_s=self._duration("max_pause", 0.001),
             keep=self.optional("keep", lambda text: values.keep(text, Keep())) or Keep(),
         )
         if both := config.drop_volumes & {volume.name for volume in volumes}:

@@ -20,7 +20,6 @@ from snapshots.errors import Damaged
 from snapshots.head import Head, Keep, Run
 from snapshots.history import History
 from snapshots.layout import check_name
-from snapshots.restic.process import Restic
 from snapshots.upkeep import retention
 from snapshots.upkeep import verify as verify_work
 from snapshots.upkeep.worker import Worker
@@ -58,16 +57,16 @@ def foresee_gc(settings: Settings, as_json: bool) -> None:
 def gc(settings: Settings, timeout_s: float) -> Run:
     remote = settings.remote()
     head = existing(remote).head
-    worker = Worker(History.open(remote, head.history), Restic.find(), logs.progress)
+    worker = Worker(History.open(remote, head.history), None, logs.progress)
     return gc_work.gc(worker, _keep(settings, head), timeout_s, lambda: _nudge(settings))
 
 
 def verify(settings: Settings, parts: int, trial: Path | None) -> int:
     """Returns the number of commits."""
-    remote, restic = settings.remote(), Restic.find()
+    remote = settings.remote()
     head, count = existing(remote).head, 0
     try:
-        worker = Worker(History.open(remote, head.history), restic, logs.progress)
+        worker = Worker(History.open(remote, head.history), None, logs.progress)
         depth = verify_work.Depth(parts, head.upkeep.verify_turn, trial)
         catalog = verify_work.verify(worker, head, depth)
         damage, count = verify_work.known_damage(catalog), len(catalog.commits)

@@ -37,6 +37,7 @@ KNOWN = {
         (2, 34),
         debian=("promtool", "prometheus"),
     ),
+    "litestream": Tool("litestream", "version", r"(\d+)\.(\d+)\.(\d+)", (0, 5)),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from sidecar import keeper
+from sidecar.thaw import Process, fields
 
 
 class App:
@@ -25,6 +26,11 @@ class App:
     @property
     def started(self) -> bool:
         return self._keeper is not None
+
+    @property
+    def keeper(self) -> Process | None:
+        told = fields(self._keeper.pid) if self._keeper else []
+        return Process(self._keeper.pid, int(told[19])) if self._keeper and told else None
 
     def start(self) -> None:
         with self._mutex:

@@ -20,7 +20,6 @@ from snapshots.errors import Damaged, Overtaken, from_os_error
 from snapshots.head import Keep, Run
 from snapshots.lease import Lease
 from snapshots.progress import Progress
-from snapshots.restic.process import Restic
 from snapshots.upkeep.mend import mend
 from snapshots.upkeep.verify import Depth, known_damage, noting, verify
 from snapshots.upkeep.worker import Worker
@@ -48,7 +47,6 @@ class Maintenance:
         clock: Clock,
         tenure: Tenure,
         state: StateFolder,
-        restic: Restic,
         progress: Progress,
         conditions: Conditions,
         save_afresh: Callable[[Callable[[], None]], None],
@@ -58,7 +56,6 @@ class Maintenance:
         self._clock = clock
         self._tenure = tenure
         self._state = state
-        self._restic = restic
         self._progress = progress
         self._conditions = conditions
         self._save_afresh = save_afresh
@@ -81,7 +78,7 @@ class Maintenance:
         while not self._stopped.wait(_LOOK_S):
             history, lease = self._tenure.history, self._tenure.lease
             if history and lease and not lease.fenced:
-                worker = Worker(history, self._restic, self._progress, self._check)
+                worker = Worker(history, self._state.scratch, self._progress, self._check)
                 self.step(worker, lease)
 
     def _check(self) -> None:

@@ -33,6 +33,12 @@ class Metrics(Collector):
             buckets=_SAVE_BUCKETS_S,
             registry=registry,
         )
+        self.pauses = Histogram(
+            "ridealong_pause_duration_seconds",
+            "Time that a cut held the app still.",
+            buckets=(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1),
+            registry=registry,
+        )
         for label in ("consistent", "fuzzy"):
             self._commits.labels(label)
         ProcessCollector(registry=registry)

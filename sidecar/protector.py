@@ -14,22 +14,30 @@ from msgspec.structs import replace
 from backends.errors import RidealongError, StoreUnavailable
 from backends.metered import MeteredStore
 from sidecar import schedule
+from sidecar.breach import hold_when_behind
+from sidecar.checkpoints import Checkpoints
 from sidecar.conditions import Conditions
+from sidecar.exposure import Exposure
+from sidecar.freezer import Freezer, blindness
 from sidecar.health import Health
+from sidecar.hooks import Hooks, HookSettings
 from sidecar.maintenance import Maintenance, Schedule
 from sidecar.metrics import Metrics
+from sidecar.processes import Finder
 from sidecar.status import State, Status, from_head
 from sidecar.tenure import Tenure, require_restored
 from sidecar.tracker import Tracker
 from snapshots import linux
 from snapshots.config import Config
 from snapshots.disk.state import StateFolder
+from snapshots.engine import Setup, open_engine
 from snapshots.errors import (
     Damaged,
     Fenced,
     HeadMissing,
     NoSidecar,
     NotConsistent,
+    Overtaken,
     VolumeChanged,
     from_os_error,
 )
@@ -37,12 +45,10 @@ from snapshots.head import CommitRef
 from snapshots.lease import RENEWALS_PER_TTL
 from snapshots.progress import Advance, Progress
 from snapshots.remote import Remote
-from snapshots.restic.process import Restic
-from snapshots.saver import Saver
 
 log = logging.getLogger(__name__)
 
-_PASSING = (StoreUnavailable, NotConsistent)  # a flush or a last save tries again after these
+_PASSING = (StoreUnavailable, NotConsistent, Overtaken)  # a flush tries again after these
 _LAST_SAVES = 2
 
 
@@ -62,10 +68,11 @@ class Protector:
         config: Config,
         remote: Remote,
         state: StateFolder,
-        restic: Restic,
         progress: Progress,
         upkeep: Schedule,
-        stop_app: Callable[[], None] = lambda: None,
+        hooks: HookSettings,
+        app: Finder,
+        stop_app: Callable[[], None] | None = None,
     ) -> None:
         require_restored(state.record, config)
         store = MeteredStore(remote.store)
@@ -83,7 +90,23 @@ class Protector:
         self._not_before = 0.0
         self._conditions = Conditions(self._clock)
         self._tenure = Tenure(config, remote, state)
-        self._saver = Saver(config, remote, state, restic, self._shared_progress)
+        self._exposure = Exposure(self._clock.monotonic())
+        self._freezer = Freezer(
+            app,
+            state.path,
+            self._clock,
+            config.max_pause_s,
+            lambda s: self.metrics.pauses.observe(s),
+        )
+        self._app = app
+        self._hooks = Hooks(hooks, state.path, self._conditions)
+        self._let_go = threading.Event()
+        self._engine = open_engine(
+            Setup(config, remote, state, self._shared_progress, self._on_change, self._freezer)
+        )
+        self._checkpoints = Checkpoints(
+            self._tenure, self._engine, self._conditions, lambda: self.flush(afresh=True)
+        )
         self._health = Health(
             config.volumes, lambda: state.record.volumes, self._clock, self._conditions
         )
@@ -94,7 +117,6 @@ class Protector:
             self._clock,
             self._tenure,
             state,
-            restic,
             progress,
             self._conditions,
             self._save_afresh,
@@ -103,16 +125,34 @@ class Protector:
             config,
             self._clock,
             self._tenure,
-            self._saver,
+            self._engine,
+            self._exposure,
             self._conditions,
-            wake=self._wake.set,
+            self._hooks,
+            why_fuzzy=self._why_no_pause,
             on_look=self._start_if_sound,
             on_commit=self.metrics.committed,
         )
         self.started = threading.Event()  # the app may start
         self.saving: tuple[int, int] | None = None  # bytes done, and in all
 
+    def _on_change(self) -> None:
+        if self._exposure.touch(self._clock.monotonic()):
+            self._wake.set()
+
+    def _why_no_pause(self) -> str | None:
+        if self._config.consistency == "off":
+            return "RIDEALONG_CONSISTENCY is off. Set it to auto"
+        if self._config.engine == "restic":
+            return "the restic engine never does. Use RIDEALONG_ENGINE=native"
+        return self._freezer.obstacle()
+
+    def let_the_app_go(self) -> None:
+        """One that is held could not end when asked to."""
+        self._let_go.set()
+
     def stop(self) -> None:
+        self.let_the_app_go()
         self._stopping = True
         self._maintenance.stop()
         self._wake.set()
@@ -138,7 +178,7 @@ class Protector:
 
     def status(self) -> Status:
         lease, at_risk_s = self._tenure.lease, self._check_window()
-        state: State = "saved" if self._tracker.exposure.at_risk_since is None else "pending"
+        state: State = "saved" if self._exposure.at_risk_since is None else "pending"
         if self._tenure.fenced:
             state = "fenced"
         elif self._failures:
@@ -158,11 +198,13 @@ class Protector:
             conditions=tuple(self._conditions.all()),
             restore=self._state.record.arrival,
             lease_age_s=round(self._clock.monotonic() - lease.renewed_at, 3) if lease else None,
+            cannot_pause=self._why_no_pause(),
+            cannot_see_mappings=blindness(self._app),
             missed_changes=self._tracker.missed_changes,
         )
 
     def _check_window(self) -> float:
-        since, window_s = self._tracker.exposure.at_risk_since, self._config.window_s
+        since, window_s = self._exposure.at_risk_since, self._config.window_s
         at_risk_s = 0.0 if since is None else self._clock.monotonic() - since
         if at_risk_s > window_s:
             message = f"Some writes have been unsaved for longer than the {window_s:g} s window."
@@ -192,16 +234,29 @@ class Protector:
         threading.Thread(target=self._heartbeat, args=[ended], name="renew", daemon=True).start()
         threading.Thread(target=self._health.run, args=[ended], name="health", daemon=True).start()
         self._maintenance.start()
+        if self._config.on_breach == "pause":
+            held = (self._freezer, self._exposure, self._config.window_s, self._clock)
+            threading.Thread(
+                target=hold_when_behind,
+                args=[*held, self._conditions, self._let_go],
+                name="hold",
+                daemon=True,
+            ).start()
+        self._checkpoints.start()
         try:
+            self._hooks.settle()
             while not self._stopping:
                 self._step()
             self._finish()
         finally:
             ended.set()
+            self.let_the_app_go()
+            self._freezer.close()
             self._maintenance.stop()
+            self._checkpoints.stop()
             self._take_requests()
             self._answer(NoSidecar("The sidecar stopped before this flush. Check its log."))
-            self._tracker.close()
+            self._engine.close()
 
     def _heartbeat(self, ended: threading.Event) -> None:
         period_s = self._config.lease_ttl_s / RENEWALS_PER_TTL
@@ -249,11 +304,11 @@ class Protector:
             return
         if self._rest_until(due_at):
             return
-        if self._flushes or self._failures or self._tracker.exposure.unsaved_since is not None:
+        if self._flushes or self._failures or self._exposure.unsaved_since is not None:
             force = any(flush.force for flush in self._flushes)
             promised = bool(self._flushes)
             if any(flush.afresh for flush in self._flushes):
-                self._tracker.distrust_history()
+                self._engine.distrust_history()
             error = self._attempt(lambda: self._tracker.save(promised=promised, force=force))
         else:
             error = self._attempt(self._tracker.poll)
@@ -268,7 +323,7 @@ class Protector:
     def _start_if_sound(self) -> None:
         if not self.started.is_set() and not self._state.record.emptied:
             with suppress(VolumeChanged):
-                self._saver.check_identities()
+                self._engine.guard.check_identities()
                 log.info("Protecting %s.", self._remote.layout.name)
                 self.started.set()
 
@@ -303,7 +358,8 @@ class Protector:
         error = self._fence_error()
         self._conditions.fail("fence", error)
         self._state.note(fenced=True)
-        if self._config.on_fenced == "stop":
+        if self._config.on_fenced == "stop" and self._stop_app:
+            self.let_the_app_go()
             self._stop_app()
         rescued = False
         while not self._stopping:
@@ -316,7 +372,7 @@ class Protector:
         give_up_at = self._clock.monotonic() + self._config.stop_timeout_s
 
         def insist(work: Callable[[], object]) -> RidealongError | None:
-            while isinstance(error := self._attempt(work), StoreUnavailable):
+            while isinstance(error := self._attempt(work), StoreUnavailable | Overtaken):
                 if self._clock.monotonic() >= give_up_at:
                     break
                 self._clock.sleep(0.25)
@@ -327,7 +383,7 @@ class Protector:
             self._take_requests()
             error = insist(lambda: self._tracker.save(promised=True, exact=True))
             self._answer(error)
-            clean = error is None and self._tracker.exposure.unsaved_since is None
+            clean = error is None and self._exposure.unsaved_since is None
             if clean or (error and not isinstance(error, NotConsistent)):
                 break
         if isinstance(error, Fenced):
@@ -338,6 +394,7 @@ class Protector:
             self._release(clean, max(0.0, give_up_at - self._clock.monotonic()))
         if error:
             raise error
+        self._checkpoints.finish()
 
     def _release(self, clean: bool, patience_s: float) -> None:
         if lease := self._tenure.lease:
@@ -346,7 +403,7 @@ class Protector:
             except RidealongError as error:
                 log.warning("The lease was not released, and will expire instead: %s", error)
         if clean:
-            self._saver.sync_disks()
+            self._engine.guard.sync_disks()
             self._state.note(clean=True)
             log.info("Stopped with everything saved.")
         else:

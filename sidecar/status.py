@@ -40,6 +40,8 @@ class Status(Struct, frozen=True, kw_only=True):
     history_bytes: int | None = None
     restic_command: str | None = None
     rollback: str | None = None
+    cannot_pause: str | None = None
+    cannot_see_mappings: str | None = None
     last_gc: Run | None = None
     last_verify: Run | None = None
 
@@ -67,7 +69,7 @@ def from_head(name: str, store: Store, seen: Seen | None) -> Status:
         window_s=head.window_s,
         lease_age_s=seen.age_s,
         lease_ttl_s=head.lease.ttl_s,
-        history_commits=head.totals.commits if head.totals else None,
+        history_commits=head.totals.commits + len(head.journal) if head.totals else None,
         history_bytes=head.totals.bytes if head.totals else None,
         restic_command=_restic_command(name, store, head),
         rollback=head.rollback,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from snapshots import keys, linux
-from snapshots.catalog import Catalog, Commit
+from snapshots.catalog import Commit
 from snapshots.config import Config
 from snapshots.disk.state import Record, StateFolder
 from snapshots.errors import Damaged, HeadMissing, NewerFormat, NotRestored, shown
@@ -70,23 +70,25 @@ class Tenure:
             return report(replace(head, lease=terms, clean=False, upkeep=upkeep))
 
         lease.update(hold, patience_s=0)
+        self.history.check_still_there(now=True)
         if lease.head.commit and lease.head.commit.id != record.commit:
             self._state.note(commit=lease.head.commit.id, pending=None)
         return self.history, lease
 
     def newest(self) -> Commit | None:
         if self.history and self.lease:
-            return self.history.current(self.lease).commits[-1]
+            return self.history.newest(self.lease)
         return None
 
-    def saved(self) -> Catalog:
-        """What the store still holds of this disk's history: nothing, if that cannot be shown."""
+    def saved(self) -> set[str]:
+        """The commits of this disk's history that the store can be shown to hold."""
         with suppress(HeadMissing, Damaged, NewerFormat):
             seen = self._remote.read_head()
             if seen and seen.head.has_history and seen.head.history == self._state.record.history:
                 self.history = self.history or History.open(self._remote, seen.head.history)
-                return self.history.current_catalog(seen.head)
-        return Catalog()
+                catalog = self.history.current_catalog(seen.head)
+                return {*(commit.id for commit in catalog.commits), *seen.head.journal}
+        return set()
 
     def keyring(self) -> keys.Keyring:
         """For a rescue, which must work even if the history is gone."""

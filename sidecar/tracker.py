@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -11,17 +11,19 @@ from backends.clock import Clock
 from sidecar import schedule
 from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
+from sidecar.hooks import Hooks
 from sidecar.tenure import Tenure
-from sidecar.watcher import Watcher
-from snapshots.catalog import Catalog, Commit
+from snapshots.catalog import Commit
 from snapshots.config import Config
-from snapshots.disk import content
-from snapshots.disk.changes import Hints, Survey
+from snapshots.engine import Engine, Saved
 from snapshots.errors import NotConsistent
 from snapshots.head import Head
-from snapshots.saver import Saver
+from snapshots.history import History
+from snapshots.lease import Lease
 
 log = logging.getLogger(__name__)
+
+_SWEEP_SLICE_S = 0.02
 
 
 class Tracker:
@@ -30,44 +32,44 @@ class Tracker:
         config: Config,
         clock: Clock,
         tenure: Tenure,
-        saver: Saver,
+        engine: Engine,
+        exposure: Exposure,
         conditions: Conditions,
+        hooks: Hooks,
         *,
-        wake: Callable[[], None],
+        why_fuzzy: Callable[[], str | None],
         on_look: Callable[[], None],
         on_commit: Callable[[str, float], None],
     ) -> None:
         self._config = config
         self._clock = clock
         self._tenure = tenure
-        self._saver = saver
+        self._engine = engine
         self._conditions = conditions
-        self._wake = wake
+        self._hooks = hooks
+        self._why_fuzzy = why_fuzzy
         self._on_look = on_look
         self._on_commit = on_commit
-        self._watcher = Watcher(config.volumes, config.excludes, self._on_change)
-        self._written: Hints = {}
-        self._save_times_s: deque[float] = deque([1.0], maxlen=4)
+        self._save_times_s: deque[float] = deque([min(1.0, config.window_s / 8)], maxlen=4)
         self._scan_s = 0.0
         self._scanned_at = 0.0
         self._glance_s = 0.0
         self._glanced_at = 0.0
         self._glances_empty = 0
+        self._sweep: Iterator[int] | None = None
         self._thorough_next = True
         self._resumed = False
-        self.exposure = Exposure(clock.monotonic())
+        self._in_doubt = True  # a swap of ours may be undecided, or we have made none yet
+        self.exposure = exposure
         self.missed_changes = 0
 
-    def close(self) -> None:
-        self._watcher.close()
-
-    def _on_change(self) -> None:
-        if self.exposure.touch(self._clock.monotonic()):
-            self._wake()
+    @property
+    def _folder_times(self) -> bool:
+        """Excluded files may come and go in a folder without anything being unsaved."""
+        return not self._config.excludes.custom
 
     def _events_trusted(self) -> bool:
-        baseline = self._saver.baseline
-        return self._watcher.whole and not (baseline and baseline.mapped)
+        return self._engine.watching and not self._engine.has_mappings
 
     def due_at(self) -> float:
         window_s, since = self._config.window_s, self.exposure.unsaved_since
@@ -85,15 +87,33 @@ class Tracker:
 
     def glance(self) -> None:
         """The checks that cannot wait for the next scan, and need none."""
-        began, baseline = self._clock.monotonic(), self._saver.baseline
+        began = self._clock.monotonic()
         if self.exposure.unsaved_since is not None:
             # Twice running, since an app may delete its only file just to write it again.
-            emptied = self._saver.looks_emptied(self._tenure.newest())
+            emptied = self._engine.guard.looks_emptied(self._tenure.newest())
             self._glances_empty = self._glances_empty + 1 if emptied else 0
-        elif baseline and content.mapped_files(baseline.entries) - baseline.mapped:
+        elif self._engine.is_newly_mapped():
             self.exposure.touch(self._glanced_at)
+        self._sweep_on(began + _SWEEP_SLICE_S)
         self._glanced_at = self._clock.monotonic()
         self._glance_s = self._glanced_at - began
+
+    def _sweep_on(self, until: float) -> None:
+        sweep, self._sweep = (
+            self._sweep or self._engine.sweep(folder_times=self._folder_times),
+            None,
+        )
+        for missed in sweep:
+            self._count_missed(missed)
+            if self._clock.monotonic() >= until:
+                self._sweep = sweep
+                break
+
+    def _count_missed(self, count: int) -> None:
+        if count:
+            self.exposure.found_unannounced()
+            self.missed_changes += 1
+            log.info("A scan found a change that raised no event.")
 
     def safe_as_of(self) -> datetime:
         since = self.exposure.at_risk_since
@@ -114,70 +134,102 @@ class Tracker:
         )
 
     def watch(self) -> None:
-        self._watcher.refresh()
-        if self._watcher.problem:
+        self._engine.watch()
+        if problem := self._engine.watch_problem:
             self._conditions.set(
                 "watch",
                 "polling",
-                f"Cannot watch the volumes ({self._watcher.problem}), so they are polled. If a "
+                f"Cannot watch the volumes ({problem}), so they are polled. If a "
                 "limit was reached, raise fs.inotify.max_user_watches or max_user_instances.",
             )
         else:
             self._conditions.clear("watch")
 
-    def _survey(self, *, thorough: bool, folder_times: bool) -> tuple[float, Survey]:
-        self.watch()
+    def _survey(
+        self, history: History, lease: Lease, *, thorough: bool, folder_times: bool
+    ) -> tuple[float, bool]:
+        self._engine.watch()
         self.exposure.begin()
         began, self._glances_empty = self._clock.monotonic(), 0
-        self._written |= self._watcher.take()
-        survey = self._saver.survey(
-            self._written, self._tenure.newest(), thorough=thorough, folder_times=folder_times
-        )
-        self._written = {k: v for k, v in self._written.items() if k in survey.listing.entries}
-        self._scanned_at = self._glanced_at = self._clock.monotonic()
+        unsaved = self._engine.survey(history, lease, thorough=thorough, folder_times=folder_times)
+        self.watch()
+        self._scanned_at = self._clock.monotonic()
         self._scan_s = self._scanned_at - began
         self._on_look()
-        if not survey.unsaved:
-            self._saver.note_handles(survey)
-            self._written.clear()
+        if not unsaved:
             self.exposure.settle(began, still_moving=False)
-        return began, survey
+        return began, unsaved
 
     def poll(self) -> None:
-        """Check by stat that the silence of the watcher is true. The store is not asked."""
-        trusted = self._events_trusted()
-        _, survey = self._survey(thorough=True, folder_times=not self._config.excludes.custom)
-        self._thorough_next = survey.unsaved
-        if survey.unsaved and (not trusted or self.exposure.unsaved_since is None):
+        """Check that the silence of the watcher is true. The store is not asked."""
+        history, lease, trusted = self._tenure.history, self._tenure.lease, self._events_trusted()
+        assert history and lease
+        _, unsaved = self._survey(history, lease, thorough=True, folder_times=self._folder_times)
+        self._thorough_next = unsaved
+        if unsaved and (not trusted or self.exposure.unsaved_since is None):
             self.exposure.found_unannounced()
-            if trusted:
-                self.missed_changes += 1
-                self._watcher.distrust()
-                log.info("A scan found a change that raised no event.")
+            if trusted and not self._engine.incremental:
+                self._count_missed(1)
+                self._engine.distrust_events()
 
-    def save(self, *, promised: bool, exact: bool = False, force: bool = False) -> Commit | None:
-        """`promised` if a caller will be told that it is durable. None if nothing was unsaved."""
-        started, window_s = self._clock.monotonic(), self._config.window_s
-        history, lease = self._tenure.confirm(self.report)
-        self._conditions.clear("lease")
+    def save(self, *, promised: bool, exact: bool = False, force: bool = False) -> None:
+        """`promised` if a caller will be told that it is durable; `exact` for a last save."""
+        if promised and self._engine.incremental and self._resumed and not force:
+            self._check_everything(exact)
+        self._save(promised=promised, exact=exact, force=force)
+
+    def _check_everything(self, exact: bool) -> None:
+        """What is known goes first if time is short, and the window holds during a long scan."""
+        if exact and self.exposure.unsaved_since is not None:
+            self._save(promised=False)
+        self._engine.guard.check_identities()
+        for missed in self._engine.sweep(folder_times=exact or self._folder_times):
+            self._count_missed(0 if exact else missed)
+            if self.exposure.unsaved_since is not None and self.due_at() <= self._clock.monotonic():
+                self._save(promised=False)
+
+    def _save(self, *, promised: bool, exact: bool = False, force: bool = False) -> None:
+        started = self._clock.monotonic()
+        history, lease = self._tenure.history, self._tenure.lease
+        # A commit's own swap proves ownership, so a small one needs no other.
+        if self._in_doubt or promised or not (history and lease and self._engine.incremental):
+            history, lease = self._tenure.confirm(self.report)
+            self._conditions.clear("lease")
+        assert history and lease
+        self._in_doubt = True
         self._resume(lease.head)
         if force:
-            self._saver.accept_volumes()
-            self._watcher.distrust()
+            self._engine.guard.accept_volumes()
+            self._engine.distrust_events()
         announced = self.exposure.unsaved_since is not None
-        folder_times = exact or announced or not self._config.excludes.custom
+        folder_times = exact or announced or self._folder_times
         thorough = promised or self._thorough_next
-        began, survey = self._survey(thorough=thorough, folder_times=folder_times)
-        if not survey.unsaved:
-            self._thorough_next = False
-            return None
+        began, unsaved = self._survey(history, lease, thorough=thorough, folder_times=folder_times)
+        saved = None
+        if unsaved:
+            with self._hooks.around():
+                if self._hooks.has_before:  # what it wrote belongs in this commit
+                    began, unsaved = self._survey(
+                        history, lease, thorough=thorough, folder_times=True
+                    )
+                saved = self._commit(history, lease, began, promised=promised) if unsaved else None
+        if saved:
+            self._save_times_s.append(self._clock.monotonic() - started)
+            self._announce(saved)
+        self._thorough_next = self._in_doubt = False
+        if saved and promised and not saved.complete:
+            raise NotConsistent(
+                "Files kept being renamed during the snapshot, so it may lack some. "
+                "Let the app rest."
+            )
+
+    def _commit(self, history: History, lease: Lease, began: float, *, promised: bool) -> Saved:
         if self.exposure.unsaved_since is None:
             self.exposure.found_unannounced()
-
-        previous, safe_as_of = self._tenure.newest(), self.safe_as_of()
+        previous, safe_as_of = lease.head.commit, self.safe_as_of()
         fallback = None
         if previous and previous.consistency == "consistent" and not promised:
-            now = self._wall_time(began)
+            now, window_s = self._wall_time(began), self._config.window_s
             ages = (now - previous.time).total_seconds(), (now - safe_as_of).total_seconds()
             if self._config.consistency == "auto" and schedule.may_fall_back(window_s, *ages):
                 fallback = previous.id
@@ -187,26 +239,10 @@ class Tracker:
                 return replace(self.report(head), fallback=fallback)
             return replace(self.report(head), fallback=None, safe_as_of=self._wall_time(began))
 
-        commit, complete = self._saver.commit(
-            history,
-            lease,
-            survey,
-            describe=describe,
-            disturbed=lambda: self._watcher.modified,
-            promised=promised,
-        )
-        self._written.clear()
-        self._thorough_next = False
-        fuzzy = commit.consistency == "fuzzy"
+        saved = self._engine.commit(history, lease, describe, promised=promised)
+        fuzzy = saved.commit.consistency == "fuzzy"
         self.exposure.settle(began, still_moving=fuzzy, passed_over=fuzzy and bool(fallback))
-        self._save_times_s.append(self._clock.monotonic() - started)
-        self._announce(commit, len(survey.changed))
-        if promised and not complete:
-            raise NotConsistent(
-                "Files kept being renamed during the snapshot, so it may lack some. "
-                "Let the app rest."
-            )
-        return commit
+        return saved
 
     def _resume(self, head: Head) -> None:
         """Writes made while no sidecar ran are as old as the last one's final report."""
@@ -216,32 +252,25 @@ class Tracker:
             self.exposure.found_unannounced()
         self._resumed = True
 
-    def _announce(self, commit: Commit, changed: int) -> None:
-        self._on_commit(commit.consistency, self._save_times_s[-1])
+    def _announce(self, saved: Saved) -> None:
+        commit, took_s = saved.commit, self._save_times_s[-1]
+        self._on_commit(commit.consistency, took_s)
         log.info(
-            "Saved commit %s (%s, %d changed) in %.2f s.",
-            commit.id,
-            commit.consistency,
-            changed,
-            self._save_times_s[-1],
+            "Saved commit %s (%s, %d changed) in %.3f s.",
+            *(commit.id, commit.consistency, saved.changed, took_s),
             extra={"commit": commit.id},
         )
         if commit.consistency == "fuzzy" and self._config.consistency != "off":
+            why = self._why_fuzzy()
             self._conditions.set(
                 "label",
                 "fuzzy",
-                "The newest commit is fuzzy: the app wrote while it was taken, so its files may "
-                "not be from one instant. The next one taken at rest will be consistent.",
+                "The newest commit is fuzzy, so its files may not be from one instant: the app "
+                f"wrote meanwhile, and was not paused{f' because {why}' if why else ''}.",
             )
         else:
             self._conditions.clear("label")
 
-    def distrust_history(self) -> None:
-        """The next save reads every file, and uploads whatever the store lacks."""
-        self._saver.forget_what_is_saved()
-
     def rescue(self, *, trust_history: bool = True) -> None:
-        self._written |= self._watcher.take()
-        saved = self._tenure.saved() if trust_history else Catalog()
-        self._saver.rescue(self._tenure.keyring(), saved, self._written)
-        self._written.clear()
+        saved = self._tenure.saved() if trust_history else set()
+        self._engine.rescue(self._tenure.keyring(), saved)

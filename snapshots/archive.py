@@ -6,11 +6,15 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from snapshots.catalog import Catalog, Commit
 from snapshots.errors import Damaged, HeadMissing, NoHistory, NoSuchSnapshot, WrongPassword
 from snapshots.head import Head
 from snapshots.history import History
+from snapshots.journal import Journal
 from snapshots.keys import Keyring
+from snapshots.native.stored import Stored, load
 from snapshots.remote import Remote
 from snapshots.rescue import list_rescued
 from snapshots.restic.transaction import Transaction
@@ -30,6 +34,7 @@ class Archive:
         self._fallback: str | None = None
         self._rescued: list[tuple[Commit, Transaction]] | None = None
         self.head_missing: HeadMissing | None = None
+        self.broken: Damaged | None = None  # the journal; the commits before the break are listed
         try:
             seen = remote.read_head()
         except HeadMissing as error:
@@ -37,11 +42,20 @@ class Archive:
             self.head_missing = error
             return
         if seen and seen.head.has_history:
-            self._head = seen.head
             self._history = History.open(remote, seen.head.history)
-            self._catalog = self._history.current_catalog(seen.head)
-            if seen.head.commit == self._catalog.commits[-1].ref:
-                self._fallback = seen.head.fallback
+            try:
+                self._history.reading(seen.head, self._read_chain)
+            except Damaged as error:
+                if not self._catalog.commits:
+                    raise
+                self.broken = error
+
+    def _read_chain(self, head: Head) -> None:
+        assert self._history
+        self._head, self._fallback = head, head.fallback
+        catalog, chain = self._history.catalog(head), self._history.journal(head)
+        self._catalog = replace(catalog, commits=(*catalog.commits, *chain.commits))
+        chain.whole()
 
     def _rescues(self) -> list[tuple[Commit, Transaction]]:
         if self._rescued is None:
@@ -80,6 +94,8 @@ class Archive:
                 f"Nothing is saved as {self._remote.url(self._remote.layout.name)}. "
                 "Check RIDEALONG_STORE and RIDEALONG_NAME."
             )
+        if self.broken and (at is None or at >= commits[-1].time):
+            raise self.broken
         if at is None:
             return self._catalog.find(self._fallback or "") or commits[-1]
         for commit in reversed(commits):
@@ -93,7 +109,7 @@ class Archive:
     def _by_id(self, prefix: str) -> Commit:
         commits = self.commits()
         matches = [c for c in commits if c.id.startswith(prefix)] or list(
-            {c.restic_id: c for c in commits if c.restic_id.startswith(prefix)}.values()
+            {c.restic_id: c for c in commits if (c.restic_id or "").startswith(prefix)}.values()
         )
         if len(matches) != 1:
             raise NoSuchSnapshot(
@@ -108,15 +124,21 @@ class Archive:
             raise self._remote.head_missing()
         return self._history.keyring
 
-    def read(self, commit: Commit, work: Callable[[Transaction], T]) -> T:
-        """`work` runs again if gc moved the data under it."""
+    def read(self, commit: Commit, work: Callable[[Stored], T]) -> T:
+        """`work` runs again if the owner moved the data under it."""
         history = self._history
         if history is None or self._head is None or commit.rescue:
-            return work(next(t for c, t in self._rescues() if c.id == commit.id))
+            transaction = next(t for c, t in self._rescues() if c.id == commit.id)
+            return work(load(transaction, Journal(commit), lambda: None))
 
-        def attempt(catalog: Catalog) -> T:
-            if not catalog.find(commit.id):
-                raise NoSuchSnapshot(f"gc forgot commit {commit.id} meanwhile. Pick another.")
-            return work(history.begin(catalog))
+        def attempt(head: Head) -> T:
+            catalog = history.catalog(head)
+            if found := catalog.find(commit.id):
+                chain = Journal(found)
+            elif commit.id in head.journal:
+                chain = history.journal(head).through(commit.id)
+            else:
+                raise NoSuchSnapshot(f"Commit {commit.id} was forgotten meanwhile. Pick another.")
+            return work(load(history.begin(catalog), chain, lambda: None))
 
         return history.reading(self._head, attempt)

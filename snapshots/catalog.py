@@ -26,7 +26,7 @@ class Commit(Struct, frozen=True, omit_defaults=True):
     time: Time
     kind: Kind
     consistency: Consistency
-    restic_id: Digest
+    restic_id: Digest | None  # None in the journal
     owner: str
     epoch: int
     volumes: tuple[SavedVolume, ...]

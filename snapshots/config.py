@@ -26,5 +26,8 @@ class Config:
     drop_volumes: frozenset[str]
     allow_empty: bool
     in_pod: bool
-    on_breach: Literal["warn", "unready"] = "warn"
+    on_breach: Literal["warn", "unready", "pause"] = "warn"
+    engine: Literal["native", "restic"] = "native"
+    checkpoint_interval_s: float = 300
+    max_pause_s: float = 1
     keep: Keep = field(default_factory=Keep)

@@ -1,13 +1,16 @@
 """restic's envelope: nonce, AES-256-CTR ciphertext, Poly1305-AES tag."""
 
-import secrets
+import os
+import threading
 from dataclasses import dataclass
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.poly1305 import Poly1305
 
 _NONCE = _TAG = 16
+
+Buffer = bytes | bytearray | memoryview
 
 
 class NotAuthentic(ValueError):
@@ -24,24 +27,36 @@ class Key:
     def from_bytes(cls, material: bytes) -> "Key":
         return cls(material[:32], material[32:48], material[48:64])
 
-    def seal(self, plain: bytes) -> bytes:
-        nonce = secrets.token_bytes(_NONCE)
-        body = self._ctr(nonce, plain)
-        return nonce + body + Poly1305.generate_tag(self._mac_key(nonce), body)
+    def seal(self, plain: Buffer) -> bytes:
+        nonce = os.urandom(_NONCE)
+        stream, mac_key = _ciphers.at(self, nonce)
+        body = stream.update(plain)
+        return b"".join((nonce, body, Poly1305.generate_tag(mac_key, body)))
 
-    def open(self, sealed: bytes) -> bytes:
+    def open(self, sealed: Buffer) -> bytes:
         if len(sealed) < _NONCE + _TAG:
             raise NotAuthentic("too short")
-        nonce, body, tag = sealed[:_NONCE], sealed[_NONCE:-_TAG], sealed[-_TAG:]
+        body = memoryview(sealed)[_NONCE:-_TAG]
+        stream, mac_key = _ciphers.at(self, bytes(sealed[:_NONCE]))
         try:
-            Poly1305.verify_tag(self._mac_key(nonce), body, tag)
+            Poly1305.verify_tag(mac_key, body, bytes(sealed[-_TAG:]))
         except InvalidSignature:
             raise NotAuthentic("it fails authentication") from None
-        return self._ctr(nonce, body)
+        return stream.update(body)
 
-    def _ctr(self, nonce: bytes, data: bytes) -> bytes:
-        return Cipher(algorithms.AES(self.encrypt), modes.CTR(nonce)).encryptor().update(data)
 
-    def _mac_key(self, nonce: bytes) -> bytes:
-        pad = Cipher(algorithms.AES(self.mac_k), modes.ECB()).encryptor().update(nonce)
-        return self.mac_r + pad
+class _Ciphers(threading.local):
+    """Setting a cipher up costs more than using it on a chunk, so each thread keeps its last."""
+
+    key: Key | None = None
+
+    def at(self, key: Key, nonce: bytes) -> tuple[CipherContext, bytes]:
+        if key is not self.key and key != self.key:
+            self._stream = Cipher(algorithms.AES(key.encrypt), modes.CTR(nonce)).encryptor()
+            self._pad = Cipher(algorithms.AES(key.mac_k), modes.ECB()).encryptor()
+        self.key = key
+        self._stream.reset_nonce(nonce)
+        return self._stream, key.mac_r + self._pad.update(nonce)
+
+
+_ciphers = _Ciphers()

@@ -87,7 +87,7 @@ class Head(Struct, frozen=True):
     commit: CommitRef | None
     fallback: Id | None  # a consistent commit that restore prefers to a fuzzy newest one
     catalog: tuple[Digest, ...]
-    journal: tuple[msgspec.Raw, ...]
+    journal: tuple[Id, ...]  # the commits since the catalog's last, oldest first
     clean: bool  # nothing was written after the newest commit
     safe_as_of: Time | None
     window_s: float
@@ -125,13 +125,15 @@ def decode(data: bytes, where: str) -> Head:
                 "Upgrade ridealong."
             )
         head = msgspec.json.decode(data, type=Head)
-        if stamp < 1 or (head.commit is None) != (not head.catalog):
+        if (
+            stamp < 1
+            or (head.commit is None) != (not head.catalog)
+            or (head.journal and not head.commit)
+        ):
             raise ValueError("its fields contradict each other")
     except (ValueError, RecursionError) as error:
         raise Damaged(
             f"{where} is damaged ({error}). Put back an earlier version of it, "
             "or recover the data with stock restic."
         ) from None
-    if head.journal:
-        raise NewerFormat(f"{where} has a journal, which needs a later version. Upgrade ridealong.")
     return head

@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,10 +13,11 @@ import msgspec
 from msgspec.structs import replace
 
 from backends.errors import RidealongError, StoreUnavailable
-from snapshots import keys
+from snapshots import journal, keys
 from snapshots.catalog import Catalog, Commit, merge
 from snapshots.errors import Damaged, Fenced, Overtaken
 from snapshots.head import Head, Totals
+from snapshots.journal import Entry, Journal, Sealed
 from snapshots.lease import Lease
 from snapshots.remote import Remote
 from snapshots.restic.transaction import Transaction
@@ -24,11 +27,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_SEGMENTS = 16
+_CHECK_EVERY_S = 10.0
+_READERS_S = 600.0  # an export may still be reading what a checkpoint has replaced
 _LATE = "An earlier commit landed late, so this one must be redone."
 
 
 class History:
-    """Threads may share it. One that will publish holds `lock` from reading the catalog."""
+    """Threads may share it. One that will change the catalog holds `lock` from reading it, and
+    `appending` is held from a journal object's upload to its swap.
+    """
 
     def __init__(self, remote: Remote, history_id: str, keyring: keys.Keyring) -> None:
         self.remote = remote
@@ -36,7 +43,13 @@ class History:
         self.keyring = keyring
         self.root = remote.layout.repository(history_id)
         self.lock = threading.RLock()
+        self.appending = threading.Lock()
+        self._cache_lock = threading.RLock()
+        self._entries: dict[str, Entry] = {}
+        self._spent: deque[tuple[float, list[str]]] = deque()
+        self._unchecked_since: float | None = None
         self._segments: dict[str, Catalog] = {}
+        self._written: dict[str, Catalog] = {}
         self._merged: tuple[tuple[str, ...], Catalog] = (), Catalog()
 
     @classmethod
@@ -54,41 +67,137 @@ class History:
         return self.remote.layout.segment(self.id, name)
 
     def catalog(self, head: Head) -> Catalog:
-        with self.lock:
+        with self._cache_lock:
             if self._merged[0] != head.catalog:
                 self._segments = {name: self._segment(name) for name in head.catalog}
                 self._merged = head.catalog, merge(self._segments.values())
             catalog = self._merged[1]
-        if head.commit and catalog.commits[-1:] != (catalog.find(head.commit.id),):
+        if (
+            head.commit
+            and not head.journal
+            and catalog.commits[-1:] != (catalog.find(head.commit.id),)
+        ):
             raise self.remote.damaged(self.remote.layout.head, "does not match its catalog")
         return catalog
 
     def _segment(self, name: str) -> Catalog:
-        return self._segments.get(name) or keys.open_sealed(
-            self.remote, self._segment_key(name), self.keyring.master, Catalog
+        return (
+            self._segments.get(name)
+            or self._written.get(name)
+            or keys.open_sealed(self.remote, self._segment_key(name), self.keyring.master, Catalog)
         )
 
     def current(self, lease: Lease) -> Catalog:
-        with self.lock:
+        with self._cache_lock:  # a segment is deleted only once no thread is reading its head
             return self.catalog(lease.head)
 
-    def current_catalog(self, head: Head) -> Catalog:
-        return self.reading(head, lambda catalog: catalog)
+    def journal(self, head: Head) -> Journal:
+        with self._cache_lock:
+            base = self.catalog(head).commits[-1]
+            unread = [commit_id for commit_id in head.journal if commit_id not in self._entries]
+            failures = {}
+            with ThreadPoolExecutor(16) as pool:
+                for commit_id, found in zip(unread, pool.map(self._entry, unread), strict=True):
+                    if isinstance(found, Entry):
+                        self._entries[commit_id] = found
+                    else:
+                        failures[commit_id] = found
+            entries: list[Entry] = []
+            previous, cause = base.id, None
+            for commit_id in head.journal:
+                cause = failures.get(commit_id)
+                if not cause and self._entries[commit_id].previous != previous:
+                    cause = "it does not follow the commit before it"
+                if cause:
+                    break
+                entries.append(self._entries[commit_id])
+                previous = commit_id
+        if not cause and head.commit and head.commit.id != previous:
+            commit_id, cause = head.commit.id, "the head's journal does not lead to it"
+        damage = (
+            journal.refusal(self.remote, self._entry_key(commit_id), cause, previous)
+            if cause
+            else None
+        )
+        return Journal(base, tuple(entries), damage)
 
-    def reading(self, head: Head, work: Callable[[Catalog], T]) -> T:
-        """For readers without the lease: what gc removed under them is no damage."""
+    def _entry_key(self, commit_id: str) -> str:
+        return self.remote.layout.journal(self.id, commit_id)
+
+    def _entry(self, commit_id: str) -> Entry | str:
+        try:
+            return journal.read(self.remote, self.keyring.master, self._entry_key(commit_id))
+        except ValueError as error:
+            return str(error)
+
+    def newest(self, lease: Lease) -> Commit | None:
+        with self._cache_lock:
+            if (ref := lease.head.commit) and ref.id in self._entries:
+                return self._entries[ref.id].commit
+            return self.journal(lease.head).whole().last_good if ref else None
+
+    def append(
+        self,
+        lease: Lease,
+        commit: Commit,
+        previous: str,
+        changes: bytes,
+        data: Sequence[Sealed],
+        also: Callable[[Head], Head],
+        *,
+        hurried: bool,
+    ) -> None:
+        """One upload and one swap."""
+        key = self._entry_key(commit.id)
+        body, entry = journal.encode(self.keyring.master, key, commit, previous, changes, data)
+
+        def adopt(head: Head) -> Head:
+            if head.commit and head.commit.id == commit.id:
+                return head
+            if not head.commit or head.commit.id != previous:
+                raise StoreUnavailable(_LATE)
+            totals = head.totals and replace(head.totals, bytes=head.totals.bytes + len(body))
+            listed = (*head.journal, commit.id)
+            return also(replace(head, commit=commit.ref, journal=listed, totals=totals))
+
+        with self.appending:
+            self.remote.put(key, body)
+            with self._cache_lock:
+                self._entries[commit.id] = entry
+            if hurried and self._unchecked_since is None:
+                self._unchecked_since = self.remote.clock.monotonic()
+            lease.update(adopt, hurried=hurried)
+
+    def check_still_there(self, *, now: bool = False) -> None:
+        """On some stores a hurried swap would bring back the head alone of an emptied bucket."""
+        since = self._unchecked_since
+        if since is not None and (now or self.remote.clock.monotonic() - since > _CHECK_EVERY_S):
+            self.remote.fetch(f"{self.root}config")
+            self._unchecked_since = None
+
+    def tidy(self) -> None:
+        """Delete the journal objects that a checkpoint replaced a while ago. gc gets the rest."""
+        while self._spent and self.remote.clock.monotonic() - self._spent[0][0] > _READERS_S:
+            self.discard(self._spent.popleft()[1])
+
+    def current_catalog(self, head: Head) -> Catalog:
+        return self.reading(head, self.catalog)
+
+    def reading(self, head: Head, work: Callable[[Head], T]) -> T:
+        """For readers without the lease: what the owner removed under them is no damage."""
         while True:
             catalog = None
             try:
-                return work(catalog := self.catalog(head))
+                catalog = self.catalog(head)
+                return work(head)
             except Damaged:
                 seen = self.remote.read_head()
                 if not seen or seen.head.history != self.id or seen.head.catalog == head.catalog:
                     raise
                 if seen.head.destroyed:
                     raise Overtaken(f"{self.remote.layout.name} was destroyed meanwhile.") from None
-                head = seen.head
-                if catalog and self.current_catalog(head).includes(catalog):
+                folded, head = not set(head.journal) <= set(seen.head.journal), seen.head
+                if catalog and not folded and self.current_catalog(head).includes(catalog):
                     raise
 
     def begin(self, catalog: Catalog) -> Transaction:
@@ -100,8 +209,13 @@ class History:
         transaction: Transaction,
         commit: Commit | None,
         also: Callable[[Head], Head] = lambda head: head,
+        *,
+        salvaging: bool = False,
     ) -> None:
-        """Adopt what the transaction wrote."""
+        """Adopt what the transaction wrote. A commit replaces the journal as far as itself.
+
+        Unless `salvaging`, that may not drop a commit which a rollback awaits.
+        """
         with self.lock:
             base = lease.head
             catalog = self.catalog(base)
@@ -112,21 +226,40 @@ class History:
             whole = merge([catalog, added])
             kept = base.catalog if len(base.catalog) < MAX_SEGMENTS else ()
             names = (*kept, self._write_segment(added if kept else whole))
+
+            def advance(head: Head) -> Head:
+                if commit is None:
+                    return also(head)
+                listed = head.journal
+                rest = listed[listed.index(commit.id) + 1 :] if commit.id in listed else ()
+                if head.rollback in set(listed) - {commit.id, *rest} and not salvaging:
+                    raise Overtaken(
+                        "A rollback was asked for during a checkpoint, which is redone."
+                    )
+                return also(replace(head, journal=rest, commit=head.commit if rest else commit.ref))
+
             try:
-                self._swap(lease, base, names, whole, transaction.uploaded_bytes, also)
+                self._swap(lease, base, names, whole, transaction.uploaded_bytes, advance)
             except Fenced:
                 self._hide_unadopted(lease.head, added)
                 raise
+            if spent := [name for name in base.journal if name not in lease.head.journal]:
+                self._spent.append((self.remote.clock.monotonic(), [*map(self._entry_key, spent)]))
+                with self._cache_lock:
+                    for name in spent:
+                        self._entries.pop(name, None)
 
     def rewrite(
-        self, lease: Lease, catalog: Catalog, also: Callable[[Head], Head] = lambda head: head
+        self,
+        lease: Lease,
+        base: Head,
+        catalog: Catalog,
+        also: Callable[[Head], Head] = lambda head: head,
     ) -> None:
-        """Replace the whole catalog. The caller has held `lock` since it read the present one."""
-        base = self._merged[0]
-        if catalog.commits[-1].id != self._merged[1].commits[-1].id:
-            raise AssertionError("the newest commit may not be forgotten")
-        names = (self._write_segment(catalog),)
-        self._swap(lease, replace(lease.head, catalog=base), names, catalog, 0, also)
+        """Replace the whole catalog of `base`. The caller has held `lock` since it read that."""
+        if catalog.commits[-1].id != self.catalog(base).commits[-1].id:
+            raise AssertionError("the newest checkpoint may not be forgotten")
+        self._swap(lease, base, (self._write_segment(catalog),), catalog, 0, also)
 
     def _swap(
         self,
@@ -137,25 +270,24 @@ class History:
         uploaded: int,
         also: Callable[[Head], Head],
     ) -> None:
-        size = uploaded + (base.totals.bytes if base.totals else 0)
-
         def adopt(head: Head) -> Head:
             if head.catalog not in (base.catalog, names):
                 raise StoreUnavailable(_LATE)
             if not whole.commits or head.catalog == names:
                 return replace(head, catalog=names)
-            newest = whole.commits[-1]
-            totals = Totals(len(whole.commits), size, newest.restic_id)
-            return also(replace(head, catalog=names, commit=newest.ref, totals=totals))
+            size = uploaded + (head.totals.bytes if head.totals else 0)
+            totals = Totals(len(whole.commits), size, whole.commits[-1].restic_id or "")
+            return also(replace(head, catalog=names, totals=totals))
 
         lease.update(adopt)
+        self.current(lease)
         self.discard(self._segment_key(name) for name in base.catalog if name not in names)
 
     def _write_segment(self, segment: Catalog) -> str:
         sealed = self.keyring.master.seal(msgspec.json.encode(segment))
         name = hashlib.sha256(sealed).hexdigest()
         self.remote.put(self._segment_key(name), sealed)
-        self._segments[name] = segment
+        self._written = {name: segment}
         return name
 
     def _hide_unadopted(self, successor: Head, added: Catalog) -> None:

@@ -50,6 +50,9 @@ class Layout:
     def segment(self, history: str, segment: str) -> str:
         return f"{self.name}/history-{history}/catalog/{segment}"
 
+    def journal(self, history: str, commit: str) -> str:
+        return f"{self.name}/history-{history}/journal/{commit}"
+
     def rescued(self, rescue: str) -> str:
         return f"{self.name}/rescued-{rescue}/"
 

@@ -112,7 +112,13 @@ class Lease:
         if self.fenced:
             raise Fenced(*self.fenced.args)
 
-    def update(self, change: Callable[[Head], Head], patience_s: float | None = None) -> None:
+    def update(
+        self,
+        change: Callable[[Head], Head],
+        patience_s: float | None = None,
+        *,
+        hurried: bool = False,
+    ) -> None:
         """Swap in `change(head)`, which also renews the lease.
 
         If an earlier undecided swap turns out to have landed, `change` runs again on its result.
@@ -123,7 +129,7 @@ class Lease:
                 self.check()
                 new = replace(change(self.head), nonce=new_id())
                 try:
-                    seen = self._remote.swap_head(self.seen, new, patience_s)
+                    seen = self._remote.swap_head(self.seen, new, patience_s, hurried=hurried)
                 except NewerFormat:
                     self.give_up("a later version of ridealong took it over")
                     continue

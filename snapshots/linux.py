@@ -10,7 +10,7 @@ from pathlib import Path
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl = _libc.prctl  # resolved now: a forked child must not run the dynamic loader
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _AT_FDCWD, _STATX_BTIME, _STATX_BTIME_OFFSET = -100, 0x800, 80
 CAP_CHOWN, CAP_SYS_ADMIN, CAP_SETFCAP = 0, 21, 31
 
@@ -54,6 +54,11 @@ def syncfs(path: str) -> None:
 
 def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def hide_from_neighbours() -> None:
+    """In a shared process namespace, the app's user could otherwise read our password in /proc."""
+    _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def adopt_orphans() -> None:

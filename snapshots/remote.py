@@ -79,7 +79,9 @@ class Remote:
             for entry in self.patient.list(self.layout.prefix(kind))
         )
 
-    def swap_head(self, old: Seen | None, new: Head, patience_s: float) -> Seen | None:
+    def swap_head(
+        self, old: Seen | None, new: Head, patience_s: float, *, hurried: bool = False
+    ) -> Seen | None:
         """Try to replace `old`, and return the head once it is no longer `old`.
 
         The swap landed if the result has the nonce of `new`. StoreUnavailable leaves it
@@ -89,7 +91,8 @@ class Remote:
 
         def attempt() -> Seen | None:
             try:
-                return Seen(new, self.store.swap(self.layout.head, encode(new), version), 0.0)
+                swapped = self.store.swap(self.layout.head, encode(new), version, hurried=hurried)
+                return Seen(new, swapped, 0.0)
             except (Conflict, StoreUnavailable) as failure:
                 # Even a refusal may be of our own write, repeated by a proxy.
                 seen = self.peek_head()

@@ -22,6 +22,10 @@ _AMBIENT = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["native", "restic"], help="for every end-to-end test")
+
+
 def pytest_configure():
     for name in list(os.environ):
         if name.startswith(_AMBIENT) or name.lower().endswith("_proxy"):

@@ -24,6 +24,11 @@ class Plan:
     state_mount: Object
     who: Object
     grace_s: int
+    shares_processes: bool
+
+    @property
+    def reads_maps(self) -> bool:
+        return self.shares_processes and self.request.get("ptrace") != "false"
 
     @property
     def reports(self) -> bool:
@@ -89,7 +94,7 @@ def _common(plan: Plan, name: str, command: str) -> Object:
         "env": _env(plan),
         "volumeMounts": [*mounts, plan.state_mount, SECRET_MOUNT],
         "resources": _resources(plan.request),
-        "securityContext": security.context(plan.who, name),
+        "securityContext": security.context(plan.who, name, reads_maps=plan.reads_maps),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 

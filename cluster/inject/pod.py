@@ -65,6 +65,7 @@ def inject(
         home.mount,
         security.identity(workload, data, request.get("run-as-user"), home.needs_root, warn),
         grace_s,
+        _share_processes(workload.pod, request),
     )
     added = [containers.restore(plan), containers.sidecar(plan)]
     if before:
@@ -76,6 +77,17 @@ def inject(
     _add_volumes(workload, plan, home)
     _annotate(workload, flags, data, before or {})
     return Injected(unshared(workload.whole), home.claim, name, data)
+
+
+def _share_processes(pod: Object, request: Mapping[str, str]) -> bool:
+    """So that the sidecar can pause the app. A no in the pod's own spec counts too."""
+    if pod.get("hostPID"):  # Kubernetes refuses both at once
+        return True
+    if request.get("share-processes") == "false":
+        pod["shareProcessNamespace"] = False
+    elif pod.get("shareProcessNamespace") is None or "share-processes" in request:
+        pod["shareProcessNamespace"] = True
+    return bool(pod.get("shareProcessNamespace"))
 
 
 def _image(

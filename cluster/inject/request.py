@@ -23,6 +23,8 @@ OWN = {
     "run-as-user": ("UID", "The user of ridealong's containers, if not the app's."),
     "port": ("PORT", "The sidecar's port, for probes and /status; 9477 if not given."),
     "report": ("true|false", "Give the app /ridealong/report/restore.json."),
+    "share-processes": ("true|false", "false if the app must be PID 1; it then cannot be paused."),
+    "ptrace": ("true|false", "false withholds SYS_PTRACE from a root sidecar, for baseline."),
     "cpu-request": ("CPU", "For each of ridealong's containers; 50m if not given."),
     "cpu-limit": ("CPU", "None if not given."),
     "memory-request": ("BYTES", "128Mi if not given."),
@@ -33,7 +35,18 @@ SETTINGS = (
     *("store", "window", "exclude", "lease-ttl", "wait", "store-timeout", "stop-timeout"),
     *("on-empty", "on-unknown-data", "on-fenced", "drop-volumes", "allow-empty", "consistency"),
     *("on-breach", "keep", "gc-schedule", "verify-schedule", "verify-share", "verify-restore"),
-    *("seed-from", "seed-at", "seed-store", "engine", "log-level"),
+    *(
+        "seed-from",
+        "seed-at",
+        "seed-store",
+        "engine",
+        "checkpoint-interval",
+        "max-pause",
+        "before-hook",
+        "after-hook",
+        "hook-timeout",
+        "log-level",
+    ),
 )
 
 _QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d\d?|[KMGTPE]i|[mkMGTPE])?", re.ASCII)
@@ -43,7 +56,7 @@ _FORMS = {
     "image-pull-policy": ("Always|IfNotPresent|Never", "Always, IfNotPresent or Never"),
     "run-as-user": (r"\d{1,10}", "a numeric user id"),
     "port": (r"\d{4,5}", "a port from 1024 to 65535"),
-    "report": ("true|false", "true or false"),
+    **dict.fromkeys(("report", "share-processes", "ptrace"), ("true|false", "true or false")),
     "cpu-request": (_QUANTITY.pattern, "a quantity, such as 100m"),
     "cpu-limit": (f"none|{_QUANTITY.pattern}", "a quantity, such as 2, or none"),
     "memory-request": (_QUANTITY.pattern, "a quantity, such as 256Mi"),

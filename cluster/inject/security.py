@@ -52,8 +52,9 @@ def identity(
     return who
 
 
-def context(who: Object, container: str) -> Object:
-    added = {} if who["runAsUser"] else {"add": _ROOT_NEEDS[container]}
+def context(who: Object, container: str, *, reads_maps: bool) -> Object:
+    more = ["SYS_PTRACE"] if reads_maps and container == SIDECAR else []
+    added = {} if who["runAsUser"] else {"add": [*_ROOT_NEEDS[container], *more]}
     return who | {
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,

@@ -33,6 +33,8 @@ def snapshots(settings: Settings, as_json: AsJson = False) -> None:
     commits = archive.commits()
     if archive.head_missing:
         log.warning("Only rescued copies are listed: %s", archive.head_missing)
+    if archive.broken:
+        log.warning("Later commits are left out: %s", archive.broken)
     pins = archive.pins(remote.clock.now())
     if as_json:
         listed = [render.commit_json(commit, pins) for commit in commits]
@@ -62,11 +64,10 @@ def export(
     `repos/shop.git`, starts at DIR; one without, such as `*.db`, matches at any depth.
     """
     from initrestore import export as work
-    from snapshots.restic.process import Restic
 
     only = work.Filter(include or (), exclude or ())
     when = settings.when(at)
-    commit = work.export(settings.remote(), Restic.find(), folder, when, logs.progress, only)
+    commit = work.export(settings.remote(), folder, when, logs.progress, only)
     log.info("Exported commit %s of %s.", commit.id, commit.time.isoformat(timespec="seconds"))
 
 
@@ -119,11 +120,10 @@ def clone(
     """
     from snapshots.admin import clone as work
     from snapshots.remote import Source
-    from snapshots.restic.process import Restic
 
     source = Source(settings.remote(), settings.when(at))
     target = settings.other_remote(new_name, to_store, settings.new_password(new_password_file))
-    commit = work.clone(source, target, Restic.find(), settings.lease_ttl_s())
+    commit = work.clone(source, target, settings.lease_ttl_s())
     said = f"{target.url(target.layout.name)} now starts from {render.commit_text(commit.ref)}."
     print(render.as_json({"name": target.layout.name, "commit": commit.ref}) if as_json else said)
 

@@ -15,11 +15,9 @@ from ridealong.demo import ledger
 from ridealong.demo.node import LEASE_S, WINDOW_S, Node
 from ridealong.logs import size
 from snapshots.errors import Fenced
-from snapshots.restic.process import Restic
 
 
 def tell() -> None:
-    Restic.find()
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="ridealong-demo-", ignore_cleanup_errors=True)
         root = Path(stack.enter_context(folder))

@@ -10,42 +10,30 @@ from snapshots.head import Head
 from snapshots.history import History
 from snapshots.layout import new_id
 from snapshots.lease import Claim, Lease, wait_left_s
+from snapshots.native.checkpoint import copy
 from snapshots.remote import Remote, Source
-from snapshots.restic.process import Restic
 from snapshots.restic.transaction import Transaction
 
 
 def copy_in(
-    archive: Archive, commit: Commit, history: History, lease: Lease, restic: Restic
-) -> tuple[Transaction, str]:
-    """Returns the transaction to publish, and the copy's restic id."""
-    transaction = history.begin(history.catalog(lease.head))
-    with restic.session(transaction, lease.check) as session:
-
-        def copy(source: Transaction) -> None:
-            with session.reading_from(source) as both:
-                both.require("copy", commit.restic_id)
-
-        archive.read(commit, copy)
-    # restic makes no second copy of a snapshot that it copied before.
-    earlier = (c.restic_id for c in transaction.base.commits if c.reverts_to == commit.id)
-    return transaction, next(iter(transaction.new_snapshots()), None) or next(earlier)
+    archive: Archive, commit: Commit, transaction: Transaction, new: Commit, lease: Lease
+) -> Commit:
+    """Returns `new` with the copy's snapshot, for the caller to publish."""
+    return archive.read(commit, lambda source: copy(source, transaction, new, lease.check))
 
 
-def begin_history(
-    remote: Remote, lease: Lease, archive: Archive, commit: Commit, restic: Restic
-) -> History:
+def begin_history(remote: Remote, lease: Lease, archive: Archive, commit: Commit) -> History:
     """Make `commit` the first of a new history."""
     # The same chunk boundaries, or the first save would upload each changed file whole.
     chunking = keys.polynomial(archive.keyring)
     history = History.create(remote, lease.head.history, chunking)
-    transaction, restic_id = copy_in(archive, commit, history, lease, restic)
+    transaction = history.begin(history.current(lease))
     first = Commit(
         id=new_id(),
         time=commit.time,
         kind="checkpoint",
         consistency=commit.consistency,
-        restic_id=restic_id,
+        restic_id=None,
         owner=lease.head.owner,
         epoch=lease.head.epoch,
         volumes=commit.volumes,
@@ -54,11 +42,13 @@ def begin_history(
     def describe(head: Head) -> Head:
         return replace(head, safe_as_of=commit.time)
 
-    history.publish(lease, transaction, first, describe)
+    history.publish(
+        lease, transaction, copy_in(archive, commit, transaction, first, lease), describe
+    )
     return history
 
 
-def clone(source: Source, target: Remote, restic: Restic, ttl_s: float) -> Commit:
+def clone(source: Source, target: Remote, ttl_s: float) -> Commit:
     archive = Archive(source.remote)
     commit = archive.choose(source.at)
     target.probe()
@@ -74,6 +64,6 @@ def clone(source: Source, target: Remote, restic: Restic, ttl_s: float) -> Commi
             )
         lease = Lease.take(target, seen, claim)
     with lease.kept(), lease.released_on_failure():
-        history = begin_history(target, lease, archive, commit, restic)
+        history = begin_history(target, lease, archive, commit)
     lease.release(target.patience_s)
     return history.current(lease).commits[-1]

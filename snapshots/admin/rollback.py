@@ -50,7 +50,7 @@ def _ask(remote: Remote, choose: Callable[[Archive], Commit]) -> Commit:
         archive = Archive(remote)
         if any(c.reverts_to == target.id and c.id not in known for c in archive.commits()):
             return head  # an earlier try landed unseen, and has already taken effect
-        _require_fit(archive.choose(target.id), archive.choose(None))
+        _require_fit(archive.choose(target.id), next(c for c in archive.commits() if not c.rescue))
         return replace(head, rollback=target.id)
 
     leave_note(remote, change)

@@ -6,7 +6,7 @@ mmap, or one in the same clock tick as the last, so we work out which files it m
 
 import stat
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 import xxhash
@@ -53,10 +53,6 @@ class Survey:
         entries = sorted(self.listing.entries.items())
         mapped = sorted((key, self.digests.get(key)) for key in self.mapped)
         return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([entries, mapped]))
-
-
-def as_unsaved(survey: Survey) -> Survey:
-    return replace(survey, unsaved=True)
 
 
 def differences(old: Entries, new: Entries, *, folder_times: bool) -> set[Key]:

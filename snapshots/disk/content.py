@@ -13,17 +13,23 @@ from snapshots.errors import unreadable
 _SHARED_WRITABLE = re.compile(rb" .w.s [0-9a-f]+ \S+ (\d+) +(/.*)")
 
 
-def mapped_files(entries: Mapping[Key, Entry]) -> set[Key]:
-    """Files that a process which we may inspect has mapped for writing."""
+def mappings() -> set[tuple[int, bytes]]:
+    """The inode and name of each file that a process which we may inspect has mapped to write."""
     mapped = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             with open(f"/proc/{pid}/maps", "rb") as maps:
-                found = _SHARED_WRITABLE.findall(maps.read())
+                text = maps.read()
+            found = _SHARED_WRITABLE.findall(text) if b"w-s " in text or b"wxs " in text else []
         except OSError:
             continue
         # Not by path or device: another container may mount the volume elsewhere.
         mapped |= {(int(inode), os.path.basename(path)) for inode, path in found}
+    return mapped
+
+
+def mapped_files(entries: Mapping[Key, Entry]) -> set[Key]:
+    mapped = mappings()
     inodes = {inode for inode, _ in mapped}
     return {
         key

@@ -37,9 +37,11 @@ def _rule(text: str) -> _Rule:
 
 
 class Excludes:
-    def __init__(self, patterns: Sequence[str] = ()) -> None:
-        self.custom = bool(patterns)
-        self.patterns = ("/lost+found", *(p for p in patterns if not p.startswith("#")))
+    def __init__(self, patterns: Sequence[str] = (), *, bare: bool = False) -> None:
+        """`bare` leaves out the built-in pattern."""
+        self.custom = bare or bool(patterns)
+        own = tuple(p for p in patterns if not p.startswith("#"))
+        self.patterns = own if bare else ("/lost+found", *own)
         self._last_first = [_rule(pattern) for pattern in reversed(self.patterns)]
 
     def match(self, relative: bytes, is_dir: bool) -> str | None:

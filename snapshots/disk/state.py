@@ -5,6 +5,8 @@ import logging
 import os
 import shutil
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -53,6 +55,7 @@ class Record(Struct, frozen=True):
     fenced: bool = False
     rescued: str | None = None  # fingerprint of the listing last saved as rescued
     arrival: Arrival | None = None
+    serial: int = 0  # of this record, so that a jotting counts only for the one that it followed
     upkeep_began: Time | None = None  # and has not ended
 
 
@@ -99,6 +102,7 @@ class StateFolder:
             record = msgspec.json.decode(file.read_bytes(), type=Record)
         except FileNotFoundError:
             holder = new_id()
+            (self.path / "jotting").unlink(missing_ok=True)
             return Record(FORMAT, holder, f"{os.uname().nodename}-{holder[:8]}")
         except ValueError as error:
             raise UnknownData(
@@ -107,12 +111,18 @@ class StateFolder:
             ) from None
         if record.format > FORMAT:
             raise NewerFormat(f"{shown(file)} was written by a later version. Upgrade ridealong.")
+        with suppress(OSError, ValueError):
+            serial, commit, pending = msgspec.json.decode(
+                (self.path / "jotting").read_bytes(), type=tuple[int, str | None, str | None]
+            )
+            if serial == record.serial:
+                return replace(record, commit=commit, pending=pending)
         return record
 
     def update(self, **changes: Any) -> None:
         with self._lock:
-            record = replace(self.record, **changes)
-            self._write("state.json", msgspec.json.format(msgspec.json.encode(record)))
+            record = replace(self.record, **changes, serial=self.record.serial + 1)
+            self.write("state.json", [msgspec.json.format(msgspec.json.encode(record))])
             self.record = record
 
     def note(self, **changes: Any) -> None:
@@ -127,6 +137,19 @@ class StateFolder:
                 self.record = replace(self.record, **changes)
             log.warning("Cannot write the state folder %s: %s", shown(self.path), error.strerror)
 
+    def jot(self, **changes: str | None) -> None:
+        """Note `commit` or `pending` without waiting for the disk. A power cut may lose it, but
+        after one the disk is not trusted in any case.
+        """
+        with self._lock, suppress(OSError):
+            self.record = record = replace(self.record, **changes)
+            line = msgspec.json.encode([record.serial, record.commit, record.pending])
+            fd = os.open(self.path / "jotting", os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(fd, line.ljust(80))
+            finally:
+                os.close(fd)
+
     def trial_folder(self) -> Path:
         self.scratch.mkdir(mode=0o700, exist_ok=True)
         return self.scratch
@@ -139,15 +162,15 @@ class StateFolder:
 
     def store_baseline(self, baseline: Baseline) -> None:
         try:
-            self._write("stat-cache", msgspec.msgpack.encode(baseline))
+            self.write("stat-cache", [msgspec.msgpack.encode(baseline)])
         except OSError as error:
             log.warning("Cannot write the stat cache in %s: %s", shown(self.path), error.strerror)
 
-    def _write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
         draft = self.path / f"{name}.new"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(data)
+                file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import zstandard
 
-from snapshots.crypto import Key
+from snapshots.crypto import Buffer, Key
 
 Kind = Literal["data", "tree"]
 
@@ -17,18 +17,18 @@ _PIECE = 1 << 20
 
 class _Codecs(threading.local):
     def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.compressor = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
 _codecs = _Codecs()
 
 
-def name_of(data: bytes) -> str:
+def name_of(data: Buffer) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def compress(plain: bytes) -> bytes:
+def compress(plain: Buffer) -> bytes:
     return _codecs.compressor.compress(plain)
 
 
@@ -48,7 +48,7 @@ def decompress(packed: bytes, most: int = _LARGEST) -> bytes:
         raise ValueError(str(error)) from None
 
 
-def open_blob(key: Key, sealed: bytes, blob_id: str, uncompressed_length: int) -> bytes:
+def open_blob(key: Key, sealed: Buffer, blob_id: str, uncompressed_length: int) -> bytes:
     """Raises ValueError unless it is authentic and is the blob that was asked for."""
     plain = key.open(sealed)
     if uncompressed_length:

@@ -2,7 +2,10 @@
 
 import io
 import struct
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
 
 import msgspec
 from msgspec import Struct
@@ -12,8 +15,9 @@ from snapshots.repository import blobs
 from snapshots.repository.blobs import Kind
 from snapshots.restic.transaction import Transaction
 
-PACK_BYTES = 16 << 20
-_BLOBS_PER_INDEX = 40_000  # which keeps an index file under restic's 8 MiB
+PACK_BYTES = 8 << 20
+_UPLOADS_AT_ONCE = 2
+_BLOBS_PER_INDEX = 10_000
 _KINDS: tuple[Kind, Kind] = ("data", "tree")
 _COMPRESSED = 2
 
@@ -64,7 +68,11 @@ def read_header(key: Key, pack: bytes) -> list[Blob]:
 
 
 def read_index(transaction: Transaction, name: str) -> list[Pack]:
-    return transaction.read("index", name, _Index).packs or []
+    return open_index(transaction, name, transaction.get("index", name).read())
+
+
+def open_index(transaction: Transaction, name: str, sealed: bytes) -> list[Pack]:
+    return transaction.parse("index", name, sealed, _Index).packs or []
 
 
 class PackWriter:
@@ -75,6 +83,14 @@ class PackWriter:
         self._open: dict[Kind, tuple[io.BytesIO, list[Blob]]] = {}
         self._unindexed: list[Pack] = []
         self._count = 0
+        self._pool = ThreadPoolExecutor(_UPLOADS_AT_ONCE)
+        self._uploads: deque[tuple[Future[str], list[Blob]]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def add(self, kind: Kind, blob_id: str, sealed: bytes, uncompressed_length: int) -> None:
         if kind not in self._open:
@@ -95,12 +111,20 @@ class PackWriter:
     def close(self) -> None:
         for kind in list(self._open):
             self._upload(kind)
+        self._await_uploads(0)
         self._write_index()
 
     def _upload(self, kind: Kind) -> None:
         body, contents = self._open.pop(kind)
         body.write(header(self._transaction.master, contents))
-        self.index(Pack(self._transaction.write("data", body.getvalue()), contents))
+        self._await_uploads(_UPLOADS_AT_ONCE - 1)
+        upload = self._pool.submit(self._transaction.write, "data", body.getvalue())
+        self._uploads.append((upload, contents))
+
+    def _await_uploads(self, leaving: int) -> None:
+        while self._uploads and (len(self._uploads) > leaving or self._uploads[0][0].done()):
+            upload, contents = self._uploads.popleft()
+            self.index(Pack(upload.result(), contents))
 
     def _write_index(self) -> None:
         if self._unindexed:

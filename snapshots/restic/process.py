@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -101,26 +101,6 @@ class Session:
     gateway: Gateway
     cache: Path
     check: Callable[[], None]
-    source: Gateway | None = None
-
-    @contextmanager
-    def reading_from(self, transaction: Transaction) -> Iterator["Session"]:
-        """With a second repository, for `copy`."""
-        with (
-            tempfile.TemporaryDirectory(dir=self.gateway.folder) as folder,
-            Gateway(transaction, folder) as source,
-            serving(source),
-        ):
-            yield replace(self, source=source)
-
-    @property
-    def _gateways(self) -> list[Gateway]:
-        return [self.gateway, self.source] if self.source else [self.gateway]
-
-    def _raise_store_failure(self) -> None:
-        for gateway in self._gateways:
-            if gateway.failure:
-                raise gateway.failure
 
     def run(
         self, *args: str | bytes, on_message: Callable[[Message], None] = lambda _: None
@@ -133,16 +113,13 @@ class Session:
             "RESTIC_PROGRESS_FPS": "5",
             "TMPDIR": self.gateway.folder,
         }
-        if self.source:
-            env["RESTIC_FROM_REPOSITORY"] = self.source.url
-            env["RESTIC_FROM_PASSWORD"] = self.source.transaction.password
         with subprocess.Popen(
             [self.restic.binary, "--json", *args],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[gateway.folder_fd for gateway in self._gateways],
+            pass_fds=[self.gateway.folder_fd],
             start_new_session=True,  # a terminal's Ctrl-C must not end the last save
             preexec_fn=self._prepare_child,
         ) as child:
@@ -150,7 +127,8 @@ class Session:
                 outcome = self._follow(child, on_message)
             finally:
                 child.kill()  # no gentler signal is needed: it holds no lock and commits nothing
-        self._raise_store_failure()
+        if self.gateway.failure:
+            raise self.gateway.failure
         return outcome
 
     def _prepare_child(self) -> None:
@@ -177,9 +155,10 @@ class Session:
             for message in filter(None, (_parse(line, outcome) for line in lines)):
                 on_message(message)
                 done = [v for k, v in message.items() if not k.startswith("seconds_")]
-            self._raise_store_failure()
+            if self.gateway.failure:
+                raise self.gateway.failure
             self.check()
-            if mark != (now := (done, sum(gateway.traffic for gateway in self._gateways))):
+            if mark != (now := (done, self.gateway.traffic)):
                 mark, marked_at = now, clock.monotonic()
             elif clock.monotonic() - marked_at > self.restic.stall_s:
                 raise ResticFailed(
@@ -192,7 +171,7 @@ class Session:
     def failure(self, outcome: Outcome, errors: Sequence[tuple[str, str]]) -> RidealongError:
         said = [f"{item}: {text}" if item not in text else text for item, text in errors]
         said = [shown(line) for line in [*said, *reversed(outcome.remarks)]]
-        transaction = self._gateways[-1].transaction
+        transaction = self.gateway.transaction
         for line in said:
             if re.search("no space left on device|disk quota exceeded", line):
                 return DiskFull(f"The disk is full ({line}). Free some space or enlarge it.")

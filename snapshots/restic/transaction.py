@@ -6,13 +6,13 @@ are only recorded, so nothing that it does counts, or harms, until the head is s
 
 import io
 import threading
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, TypeVar
 
 import msgspec
 
-from backends.errors import NotFound, RidealongError
+from backends.errors import NotFound, RidealongError, StoreUnavailable
 from backends.store import Download
 from snapshots import keys
 from snapshots.catalog import Catalog, Commit
@@ -93,12 +93,14 @@ class Transaction:
             self._uploaded[kind][name] = size
 
     def read(self, kind: str, name: str, form: type[T]) -> T:
-        sealed = self.get(kind, name).read()
+        return self.parse(kind, name, self.get(kind, name).read(), form)
+
+    def parse(self, kind: str, name: str, sealed: bytes, form: type[T]) -> T:
         try:
             if blobs.name_of(sealed) != name:
                 raise ValueError("its hash is not its name")
             return msgspec.json.decode(blobs.open_file(self.master, sealed), type=form)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise self.remote.damaged(self.key(kind, name), f"is damaged ({error})") from None
 
     def write(self, kind: str, sealed: bytes) -> str:
@@ -138,7 +140,17 @@ class Transaction:
         sizes = {name: len(data) for name, data in snapshots.items()}
         return Catalog((commit,) if commit else (), sizes, dict(self._uploaded["index"]))
 
-    def abandon(self) -> None:
+    @contextmanager
+    def undone_on_failure(self) -> Iterator["Transaction"]:
+        try:
+            yield self
+        except StoreUnavailable:
+            raise
+        except (RidealongError, OSError):
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
         """Take back the uploads of a run that no swap has named, as far as the store allows."""
         if self._finished:
             return

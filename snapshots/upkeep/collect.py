@@ -41,7 +41,7 @@ def to_forget(catalog: Catalog, head: Head, keep: Keep, now: datetime) -> set[st
 def collect(worker: Worker, lease: Lease, keep: Keep) -> Collected:
     history, remote = worker.history, worker.history.remote
     inventory = Inventory.take(remote)
-    with history.lock:  # no commit is under way, and this decides any that is in doubt
+    with history.lock, history.appending:  # no commit is under way; this decides any in doubt
         worker.check()
         lease.update(lambda head: head)
         start, base = lease.head, history.catalog(lease.head)
@@ -68,7 +68,9 @@ def collect(worker: Worker, lease: Lease, keep: Keep) -> Collected:
         if inventory.untouched_for(keep.rescued_s, entries) and not lease.head.rollback:
             garbage += entries
     delete_all(remote, (entry.key for entry in garbage), worker.check)
-    _take_stock(worker, lease, pruned=prunes and lease.head.commit == start.commit)
+    _take_stock(
+        worker, lease, pruned=prunes and history.current(lease).snapshots == reached.snapshots
+    )
     return Collected(len(forget), sum(entry.size for entry in garbage))
 
 
@@ -98,11 +100,11 @@ def _adopt(
         with history.lock:
             worker.check()
             lease.update(lambda head: head)
-            result = pruned(history.catalog(lease.head))
+            result = pruned(history.catalog(head := lease.head))
             new = result.snapshots.keys() - checked if transaction.deleted["index"] else set()
             if not new or rounds == _CHECKS_BESIDE_COMMITS:
                 _require_whole(worker, result, new)
-                history.rewrite(lease, result, still_unwanted)
+                history.rewrite(lease, head, result, still_unwanted)
                 return
         _require_whole(worker, result, new)
         checked, rounds = checked | new, rounds + 1
@@ -127,10 +129,12 @@ def _unreached(
     """Packs that were not listed may be those of a commit under way, whatever restic thought."""
     history = worker.history
     segments = history.remote.layout.segment(history.id, "")
+    journal = history.remote.layout.journal(history.id, "")
     for entry in listed:
         folder, _, name = entry.key.rpartition("/")
         if (
             (f"{folder}/" == segments and name not in start.catalog)
+            or (f"{folder}/" == journal and name not in start.journal)
             or (folder == f"{history.root}snapshots" and name not in reached.snapshots)
             or (folder == f"{history.root}index" and name not in reached.index)
             or (name in transaction.deleted["data"] and entry.key == transaction.key("data", name))

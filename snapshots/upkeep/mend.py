@@ -37,12 +37,14 @@ def mend(worker: Worker, lease: Lease, save_afresh: Callable[[], None]) -> Catal
     now = history.remote.clock.now()
     with history.lock:
         worker.check()
-        latest = history.current(lease)
+        latest = history.catalog(head := lease.head)
         commits = tuple(
-            replace(c, damaged_at=None if verdicts.get(c.restic_id, True) else c.damaged_at or now)
+            replace(
+                c, damaged_at=None if verdicts.get(c.restic_id or "", True) else c.damaged_at or now
+            )
             for c in latest.commits
         )
-        history.rewrite(lease, replace(latest, commits=commits))
+        history.rewrite(lease, head, replace(latest, commits=commits))
         return history.current(lease)
 
 
@@ -95,9 +97,9 @@ def _salvage(worker: Worker, lease: Lease) -> None:
     )
     with history.lock:
         worker.check()
-        whole = merge([history.current(lease), added])
+        whole = merge([history.catalog(head := lease.head), added])
         index = {name: size for name, size in whole.index.items() if name not in dropped}
-        history.rewrite(lease, whole.with_index(index))  # which also replaces a damaged segment
+        history.rewrite(lease, head, whole.with_index(index))  # which also mends its segments
     history.discard(transaction.key("index", name) for name in dropped)
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +14,17 @@ from msgspec.structs import replace
 
 from backends.errors import DiskFull, RidealongError
 from snapshots import keys
-from snapshots.catalog import Catalog, Commit
+from snapshots.catalog import Catalog
 from snapshots.disk.excludes import Excludes
 from snapshots.disk.volume import Volume
 from snapshots.errors import Damaged, shown
 from snapshots.head import Head, Run
 from snapshots.history import History
-from snapshots.restic.extract import extract
+from snapshots.journal import BLOB, Journal
+from snapshots.native.locator import Locator
+from snapshots.native.stored import Stored, load
+from snapshots.native.unpack import unpack
+from snapshots.restic.transaction import Transaction
 from snapshots.upkeep.worker import Worker
 
 _SPARE_BYTES = 256 << 20  # a trial must not fill a disk that the app shares
@@ -39,7 +44,9 @@ def verify(worker: Worker, head: Head, depth: Depth) -> Catalog:
     history = History(remote, worker.history.id, worker.history.keyring)
     keys.check_repository(remote, history.root, history.keyring.master)
 
-    def attempt(catalog: Catalog) -> Catalog:
+    def attempt(head: Head) -> Catalog:
+        catalog, chain = history.catalog(head), history.journal(head).whole()
+        _check_journal(worker, history.begin(catalog), chain)
         known = {commit.id for commit in catalog.commits if commit.damaged_at}
         subset = (
             [f"--read-data-subset={depth.turn % depth.parts + 1}/{depth.parts}"]
@@ -49,13 +56,22 @@ def verify(worker: Worker, head: Head, depth: Depth) -> Catalog:
         with worker.session(history.begin(catalog.forgetting(known))) as session:
             session.require("check", "--with-cache", *subset)
         if depth.trial:
-            _try_restoring(worker, catalog, catalog.commits[-1], depth.trial)
+            _try_restoring(worker, load(history.begin(catalog), chain, worker.check), depth.trial)
         return catalog
 
     return history.reading(head, attempt)
 
 
-def _try_restoring(worker: Worker, catalog: Catalog, commit: Commit, parent: Path) -> None:
+def _check_journal(worker: Worker, transaction: Transaction, chain: Journal) -> None:
+    """All of it, since it is small and restic cannot see it."""
+    for entry in chain.entries:
+        locator = Locator(transaction, worker.check)
+        locator.add_journal([entry])
+        deque(locator.opened(blob_id for blob_id, _, _ in BLOB.iter_unpack(entry.blobs)), maxlen=0)
+
+
+def _try_restoring(worker: Worker, source: Stored, parent: Path) -> None:
+    commit = source.commit
     needed = sum(volume.bytes for volume in commit.volumes) + _SPARE_BYTES
     if shutil.disk_usage(parent).free < needed:
         raise DiskFull(
@@ -65,8 +81,9 @@ def _try_restoring(worker: Worker, catalog: Catalog, commit: Commit, parent: Pat
     folder = tempfile.mkdtemp(prefix="ridealong-trial-", dir=parent)
     try:
         targets = {volume.name: f"{folder}/{volume.name}" for volume in commit.volumes}
-        with worker.session(worker.history.begin(catalog)) as session:
-            extract(session, commit, targets, worker.progress, owners=False)
+        for path in targets.values():
+            os.mkdir(path)
+        unpack(source, targets, 0, worker.progress, owners=False)
     finally:
         with suppress(OSError):
             Volume("trial", folder).wipe(Excludes())

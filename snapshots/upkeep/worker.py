@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from snapshots.errors import ResticFailed
 from snapshots.history import History
 from snapshots.progress import Progress
 from snapshots.restic.process import Restic, Session
@@ -13,10 +15,16 @@ from snapshots.restic.transaction import Transaction
 @dataclass(frozen=True)
 class Worker:
     history: History
-    restic: Restic
+    scratch: Path | None
     progress: Progress
     check: Callable[[], None] = lambda: None  # raises to stop the work
 
     def session(self, transaction: Transaction) -> AbstractContextManager[Session]:
         """With a cache of its own: a shared one would hide damage, and lose what a save needs."""
-        return replace(self.restic, cache=None, nice=True).session(transaction, self.check)
+        try:
+            restic = Restic.find(self.scratch)
+        except ResticFailed as error:
+            raise ResticFailed(
+                f"Pruning and verifying need restic, though saving does not: {error}"
+            ) from None
+        return replace(restic, nice=True).session(transaction, self.check)

@@ -132,7 +132,7 @@ def test_a_deployment_in_memory_with_a_sub_path(space):
 
 def test_without_a_user_any_users_files_are_saved_and_restored(space):
     space.enforce("baseline")
-    space.protect(stateful_set("app", **AS_ROOT))
+    space.protect(stateful_set("app", settings={"ptrace": "false"}, **AS_ROOT))
     old = space.ready("app-0")
     old.run(
         "cd /data; mkdir private shared; echo secret > private/key; echo x > shared/tool;"

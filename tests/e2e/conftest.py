@@ -9,7 +9,10 @@ _SCHEMES = {"minio": "s3", "moto": "s3", "gcs": "gs", "bare_gcs": "gs", "file": 
 
 
 def on(*stores):
-    """Tests run on MinIO and moto, unless this names other stores."""
+    """Tests run on MinIO and moto, unless this names other stores.
+
+    moto has the restic engine and the others the native one, unless --engine says otherwise.
+    """
     return pytest.mark.parametrize("site", stores, indirect=True)
 
 
@@ -23,6 +26,8 @@ def pytest_generate_tests(metafunc):
 def site(request, tmp_path):
     server = None if request.param == "file" else request.getfixturevalue(request.param)
     with closing(Site(tmp_path, server, _SCHEMES[request.param])) as site:
+        usual = "restic" if request.param == "moto" else "native"
+        site.settings["engine"] = request.config.getoption("engine") or usual
         yield site
 
 

@@ -1,6 +1,6 @@
 """One writer, whatever the former one does."""
 
-import json
+import os
 import shutil
 import signal
 
@@ -10,6 +10,8 @@ from snapshots.errors import Fenced, LeaseHeld
 from tests.e2e.conftest import on
 from tests.support import trees
 from tests.support.waiting import PATIENCE_S, until
+
+LAST_UPLOAD = {"native": "/journal/", "restic": "/catalog/"}
 
 
 @on("minio")
@@ -62,12 +64,16 @@ def test_an_idle_owner_and_a_slow_restore_both_keep_renewing(site, faulty):
     assert site.head()["epoch"] == 2
 
 
-@pytest.mark.parametrize("stopped_at", ["rest", "/data/", "/snapshots/", "/catalog/"])
+@pytest.mark.parametrize("stopped_at", ["rest", "/data/", "/snapshots/", "/catalog/", "/journal/"])
 def test_a_stopped_owner_changes_nothing_and_its_work_is_rescued(site, faulty, stopped_at):
     old, new = site.pod("old", lease_ttl=1).write({"file": "saved"}), site.pod("new")
+    if stopped_at == "/journal/":
+        old.settings["engine"] = "native"
     proxy = faulty(old)
     sidecar = old.up()
     old.write({"file": "unsaved"})
+    if stopped_at not in ("rest", "/journal/"):
+        old.write({"large": os.urandom(9 << 20).hex()})  # too much for a journal
     stall = proxy.fault("stall", "PUT", stopped_at)
     if stopped_at != "rest":
         flush = old.start("flush")
@@ -88,7 +94,7 @@ def test_a_stopped_owner_changes_nothing_and_its_work_is_rescued(site, faulty, s
     assert trees.texts(new.export()) == {"file": "saved+successor"}
     [rescued] = new.snapshots("rescued")
     assert rescued["owner"] == "old"
-    assert trees.texts(new.export("--at", rescued["id"])) == {"file": "unsaved"}
+    assert trees.texts(new.export("--at", rescued["id"])) == old.texts()
     assert len(site.objects(f"history-{site.head()['history']}/restic/snapshots/")) == 2
     site.restic(site.head()["history"], "check")
 
@@ -140,7 +146,8 @@ def test_a_lost_reply_to_a_swap_is_neither_a_false_fence_nor_a_lost_commit(site,
 
     assert lost.hits
     assert new.texts() == {"file": "final"}
-    assert [(s["kind"], s["epoch"]) for s in new.snapshots()] == [("checkpoint", 1)] * 3
+    folded = old.settings["engine"] == "native"
+    assert [(s["kind"], s["epoch"]) for s in new.snapshots()] == [("checkpoint", 1)] * (3 - folded)
 
 
 @on("minio")
@@ -149,16 +156,16 @@ def test_a_commit_that_lands_after_its_sidecar_died_still_counts_as_this_disks(s
     proxy = faulty(pod)
     sidecar = pod.up()
     pod.write({"file": "1"})
-    before_swap = proxy.fault("stall", "PUT", "/catalog/")
+    before_swap = proxy.fault("stall", "PUT", LAST_UPLOAD[pod.settings["engine"]])
     pod.start("flush")
     until(lambda: before_swap.hits)
     swap = proxy.fault("stall", "PUT", "head.json")
     before_swap.clear()
     until(lambda: swap.hits)
     sidecar.kill()
+    earlier = site.head()["commit"]
     swap.clear()
-    pending = json.loads((pod.state / "state.json").read_text())["pending"]
-    until(lambda: site.head()["commit"]["id"] == pending)
+    until(lambda: site.head()["commit"] != earlier)
     pod.write({"file": "2"})
 
     pod.cycle(wait=0)

@@ -115,7 +115,7 @@ def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, 
         assert set(re.findall(r"ridealong_\w+", file.read_text())) - served <= HISTOGRAMS, file
 
 
-HISTOGRAMS = {"ridealong_save_duration_seconds"}
+HISTOGRAMS = {"ridealong_save_duration_seconds", "ridealong_pause_duration_seconds"}
 HEALTHY = {
     "up": "1+0x400",
     "ridealong_unsaved_age_seconds": "0+0x400",
@@ -188,10 +188,10 @@ def findings(pod, code=0, **settings):
 
 @on("minio")
 def test_the_doctor_finds_every_fault_at_once_and_disturbs_nothing(site):
-    pod = site.seed({"folder/file": "x"})
+    pod = site.seed({"folder/file": "x"}, engine="native")
+    assert findings(pod) == {}
     pod.up()
     head = site.head()
-    assert findings(pod) == {}
 
     (pod.data / "folder/file").chmod(0)
     pod.wrapper, pod.env["PATH"] = [shutil.which("unshare"), *as_user(1000)[1:]], "/nonexistent"
@@ -199,7 +199,8 @@ def test_the_doctor_finds_every_fault_at_once_and_disturbs_nothing(site):
 
     assert {check: result for check, (result, _) in found.items()} == {
         "password": "failed",
-        "restic": "failed",
+        "restic": "warning",
+        "pausing": "warning",
         "volumes": "failed",
         "owners": "skipped",
         "inotify": "skipped",
@@ -210,7 +211,7 @@ def test_the_doctor_finds_every_fault_at_once_and_disturbs_nothing(site):
 
 @on("bare_gcs")
 def test_the_doctor_names_an_unfit_store_and_a_low_watch_limit(site):
-    pod = site.pod("pod").write({f"{n}/file": "x" for n in range(9)})
+    pod = site.pod("pod", engine="native").write({f"{n}/file": "x" for n in range(9)})
     pod.wrapper = in_own_mounts("echo 3 > /proc/sys/user/max_inotify_watches")  # this namespace's
     found = findings(pod, UnfitStore.exit_code)
     assert found.keys() == {"conditional writes", "inotify"}

@@ -42,9 +42,10 @@ def test_stock_restic_checks_and_restores_the_history(site):
     assert trees.describe(f"{out}{pod.data}") == trees.describe(pod.data)
 
 
-def test_a_crash_under_steady_writes_loses_no_more_than_the_window(site):
+def test_a_crash_under_steady_writes_loses_no_more_than_the_window(site, faulty):
     window_s = 8
     old, new = site.pod("old", window=window_s, lease_ttl=2), site.pod("new")
+    proxy = faulty(old)
     sidecar = old.up()
     written_at = []
     with (old.data / "log").open("a") as log:
@@ -56,7 +57,8 @@ def test_a_crash_under_steady_writes_loses_no_more_than_the_window(site):
 
         until(write_until_two_commits)
         # The worst moment to die: with the next commit under way.
-        until(lambda: write_until_two_commits() and any(old.state.glob("restic-scratch/*")))
+        upload = proxy.fault("stall", "PUT", "/history-")
+        until(lambda: write_until_two_commits() and upload.hits)
     killed_at = time.monotonic()
     sidecar.kill()
 
@@ -104,6 +106,7 @@ def test_sockets_are_skipped(site, monkeypatch):
 
 @on("minio")
 def test_the_first_save_after_a_move_reads_only_what_changed(site):
+    site.settings["engine"] = "restic"  # test_native.py has the other's
     pod = site.seed({"same": "1", "also-same": "2", "disguised": "old"})
     pod.data.rename(pod.home / "before-the-move")
     pod.data.mkdir()

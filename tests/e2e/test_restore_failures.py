@@ -131,7 +131,7 @@ def test_a_full_disk(site, pod):
 
 @on("file")
 def test_a_missing_or_old_restic(site):
-    pod = site.pod("pod")
+    pod = site.pod("pod", engine="restic")
     pod.env["PATH"] = str(pod.home)
     pod.start("restore").fails(ResticFailed, "not found", "0.17.1")
     (pod.home / "restic").write_text("#!/bin/sh\necho restic 0.16.4 compiled with go\n")

@@ -151,7 +151,7 @@ def test_writes_through_mmap_that_move_no_timestamp_are_saved(site, visible):
 
 @on("file")
 def test_a_file_moved_and_extended_behind_restics_back_is_not_lost_by_a_flush(site):
-    pod = site.pod("pod").write({"z/job": "queued", "a/other": "x"})
+    pod = site.pod("pod", engine="restic").write({"z/job": "queued", "a/other": "x"})
     pod.run("restore")
     # The first backup finds the file in neither place, as when a move overtakes its walk.
     trees.write(pod.home, {"bin/restic": MOVING_RESTIC.format(shutil.which("restic"), pod.data)})

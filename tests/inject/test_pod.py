@@ -117,7 +117,7 @@ def test_it_runs_as_whoever_writes_the_volumes(pod, expected, warns):
         warns,
     )
     assert restore["runAsNonRoot"] == bool(expected)
-    root = (["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"], ["DAC_OVERRIDE", "KILL"])
+    root = (["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"], ["DAC_OVERRIDE", "KILL", "SYS_PTRACE"])
     added = (restore["capabilities"].get("add"), sidecar["capabilities"].get("add"))
     assert added == ((None, None) if expected else root)
 
@@ -242,3 +242,19 @@ def test_a_volume_that_is_dropped_is_no_longer_safe_to_evict():
         inject(inject(given), volumes="data")
     result = inject(inject(given), volumes="data", drop_volumes="wal")
     assert template_of(result)["metadata"]["annotations"][EVICTABLE] == "data,ridealong-state"
+
+
+@pytest.mark.parametrize(
+    ("given", "shared", "traces"),
+    [
+        ({}, True, True),
+        ({"asked": {"ptrace": "false"}}, True, False),
+        ({"asked": {"share-processes": "false"}}, False, False),
+        ({"shareProcessNamespace": False}, False, False),
+        ({"hostPID": True}, None, True),
+    ],
+)
+def test_processes_are_shared_unless_the_pod_declines(given, shared, traces):
+    result = inject(workload(**given))
+    added = ours(result)[1]["securityContext"]["capabilities"]["add"]
+    assert (pod_of(result).get("shareProcessNamespace"), "SYS_PTRACE" in added) == (shared, traces)

@@ -156,10 +156,10 @@ def test_a_prune_that_wakes_at_any_step_after_a_takeover_harms_nothing(worn):
 
 def during_the_prune(owner, action):
     """Runs it once the prune has uploaded something."""
-    before, done = set(owner.remote.store.objects), []
+    before, done = set(owner.remote.store.list(owner.history.root)), []
 
     def check():
-        if not done and set(owner.remote.store.objects) - before:
+        if not done and set(owner.remote.store.list(owner.history.root)) - before:
             done.append(True)
             done.append(action())
 
@@ -199,10 +199,11 @@ def test_a_reader_is_not_misled_by_a_prune(worn):
     reader.catalog(head)
     owner.collect(ONLY_NEWEST)
 
-    def read(catalog):
+    def read(head):
+        catalog = reader.catalog(head)
         return [read_index(reader.begin(catalog), name) for name in catalog.index]
 
-    assert reader.reading(head, read) == read(owner.catalog)
+    assert reader.reading(head, read) == read(owner.lease.head)
 
 
 def test_leftovers_go_when_they_are_old_enough(owner):

@@ -67,7 +67,7 @@ class MemoryStore:
         age_s = None if written_at is None else self._clock.monotonic() - written_at
         return Versioned(data, _version(data), age_s)
 
-    def swap(self, key, data, version):
+    def swap(self, key, data, version, hurried=False):
         with self._lock:
             if version != (_version(self.objects[key]) if key in self.objects else None):
                 raise Conflict(key)

@@ -44,7 +44,7 @@ class Owner:
         return self.history.current(self.lease)
 
     def worker(self, check=lambda: None):
-        return Worker(self.history, self.restic, progress_lines, check)
+        return Worker(self.history, None, progress_lines, check)
 
     def collect(self, keep, check=lambda: None):
         return collect(self.worker(check), self.lease, keep)

@@ -52,7 +52,7 @@ def test_a_takeover_fences_for_good_and_a_stale_takeover_fails(remote, lease):
 def test_a_swap_that_landed_counts_whatever_the_reply(remote, lease, monkeypatch, reply):
     swap = remote.store.swap
 
-    def land_and_fail(*arguments):
+    def land_and_fail(*arguments, hurried):
         swap(*arguments)
         raise reply
 
@@ -64,7 +64,7 @@ def test_a_swap_that_landed_counts_whatever_the_reply(remote, lease, monkeypatch
 def test_a_swap_that_lands_after_we_gave_up_is_built_upon(remote, lease, monkeypatch):
     delayed = []
 
-    def delay(*arguments):
+    def delay(*arguments, hurried):
         delayed.append(arguments)
         raise StoreUnavailable("timed out")
 
@@ -104,4 +104,4 @@ def test_a_head_that_lacks_any_field_is_damaged_not_empty(lease):
         with pytest.raises(Damaged):
             head_format.decode(data, "head")
     with pytest.raises(NewerFormat):
-        head_format.decode(json.dumps(fields | {"journal": [{}]}).encode(), "head")
+        head_format.decode(json.dumps(fields | {"format": 2}).encode(), "head")

@@ -1,0 +1,119 @@
+"""python -m benchmarks [speed] [slow] [load] [scale]: the tables of docs/performance.md."""
+
+import sys
+from pathlib import Path
+
+from benchmarks import load, speed
+from benchmarks.chart import draw
+from tests.conftest import pytest_configure as keep_off_real_accounts
+
+CHART = Path(__file__).parent.parent / "docs" / "performance.svg"
+WORK = {
+    "commit": "commit one change, inside the sidecar",
+    "flush": "`flush`, the whole command",
+    "first": "first snapshot",
+    "restore": "restore, the whole command",
+}
+# S3 Standard in us-east-1, in dollars a request.
+PRICES = {"put": 5e-6, "swap": 5e-6, "list": 5e-6, "get": 4e-7, "delete": 0}
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def heading(*titles):
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
+
+
+def beside_restic(slow):
+    heading(
+        "With 30 ms a request" if slow else "Work", "ridealong", "restic", "Times restic's speed"
+    )
+    ratios, found = {}, {shape: speed.measure(shape, slow) for shape in ("tree", "db")}
+    for shape, measured in found.items():
+        for key, work in WORK.items():
+            ours, theirs = measured[key]
+            ratios[f"{shape}: {key}"] = theirs / ours
+            row(f"{shape}: {work}", f"{ours:.3g} s", f"{theirs:.3g} s", f"{theirs / ours:.3g}")
+    if not slow:
+        CHART.write_text(draw(ratios))
+        sizes(found.items())
+
+
+def sizes(found):
+    heading(
+        "Volume",
+        "First",
+        "Commit",
+        "Sent",
+        "Flush",
+        "Restore",
+        "Steady",
+        "Peak: first",
+        "Peak: restore",
+    )
+    for shape, measured in found:
+        first, commit, flush, restore = (
+            f"{measured[k][0]:.3g} s" for k in ("first", "commit", "flush", "restore")
+        )
+        sent = f"{measured['bytes'] / 1000:.1f} kB in {measured['requests']:.0f} requests"
+        memory = (f"{measured[f'{name} MiB']:.0f} MiB" for name in ("steady", "first", "restore"))
+        row(shape, first, commit, sent, flush, restore, *memory)
+
+
+def under_load():
+    tree = load.tree_under_writes()
+    heading("Sidecar on tree, `WINDOW=1s`", "Measured")
+    row("Memory, steady", f"{tree['steady MiB']:.0f} MiB")
+    row("Memory, peak while all of tree arrives at once", f"{tree['peak MiB']:.0f} MiB")
+    row("Idle", f"{tree['idle']['cpu']:.1f}% of a core")
+    row("5,000 writes a second to four files", f"{tree['busy']['cpu']:.1f}% of a core")
+    row("watchdog alone, under the same writes", f"{tree['watchdog cpu']:.1f}% of a core")
+    row("Lost to one SIGKILL under those writes", f"{tree['killed']:.2f} s")
+    row("Age of the newest commit, the worst of 40 looks", f"{max(tree['lost']):.2f} s")
+
+    heading("A month at `WINDOW=1s`", "Writes and listings", "Reads", "Requests cost")
+    for name in ("idle", "busy"):
+        counts = tree[name]["a month"]
+        writes = counts["put"] + counts["swap"] + counts["list"]
+        dollars = sum(PRICES[kind] * count for kind, count in counts.items())
+        row(name, f"{writes:,.0f}", f"{counts['get']:,.0f}", f"${dollars:.2f}")
+
+    heading("Busy 100 MB SQLite", "Lost to a SIGKILL", "CPU", "Peak memory", "Uploaded")
+    for name, work in (
+        ("ridealong", load.sqlite_with_ridealong),
+        ("Litestream", load.sqlite_with_litestream),
+    ):
+        found = work()
+        sent = f"{found['bytes a second'] / 1e6:.2f} MB/s"
+        row(
+            name,
+            f"{found['lost']:.2f} s",
+            f"{found['cpu']:.0f}%",
+            f"{found['peak MiB']:.0f} MiB",
+            sent,
+        )
+
+
+def at_scale():
+    sizes(
+        (shape, speed.measure(shape, peer=False))
+        for shape in ("one folder", "10 x tree", "10 x db")
+    )
+
+
+PARTS = {
+    "speed": lambda: beside_restic(False),
+    "slow": lambda: beside_restic(True),
+    "load": under_load,
+    "scale": at_scale,
+}
+
+if not set(sys.argv[1:]) <= PARTS.keys():
+    sys.exit(__doc__)
+keep_off_real_accounts()
+for part in sys.argv[1:] or PARTS:
+    PARTS[part]()

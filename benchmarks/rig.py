@@ -1,0 +1,123 @@
+"""MinIO on loopback, stock restic beside ridealong, and ways to measure both."""
+
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import servers
+from tests.support.pods import PASSWORD, Site
+from tests.support.proxy import Proxy
+
+
+class SlowLink(Proxy):
+    def answer(self, request):
+        time.sleep(0.03)
+        return self.forward(request)
+
+
+@contextmanager
+def site_on_minio(slow=False):
+    with (
+        tempfile.TemporaryDirectory(prefix="ridealong-bench-") as folder,
+        servers.run_minio(Path(folder)) as minio,
+        closing(Site(Path(folder), minio, "s3")) as site,
+        SlowLink(minio.endpoint) as link,
+    ):
+        if slow:
+            site.env["AWS_ENDPOINT_URL"] = link.endpoint
+        yield site
+
+
+def stock(site, node, *arguments):
+    """Each node has a cache of its own, which starts empty."""
+    repository = f"s3:{site.env['AWS_ENDPOINT_URL']}/{site.bucket}/stock"
+    env = os.environ | site.env | {"RESTIC_PASSWORD": PASSWORD, "RESTIC_REPOSITORY": repository}
+    command = ["restic", "--cache-dir", node.home / "stock-cache", *arguments]
+    subprocess.run(command, env=env, check=True, capture_output=True)
+
+
+def seconds(work):
+    os.sync()
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def finish(process):
+    """Without the tests' time limit."""
+    process.popen.wait()
+    return process.wait()
+
+
+def metrics(sidecar):
+    families = text_string_to_metric_families(sidecar.get("/metrics")[1].decode())
+    return {
+        " ".join([sample.name.removeprefix("ridealong_"), *sample.labels.values()]): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def requests(counts):
+    return {name.split()[1]: n for name, n in counts.items() if name.startswith("store_requests_t")}
+
+
+def commit_times(sidecar):
+    return [float(seconds) for seconds in re.findall(r"changed\) in ([\d.]+) s", sidecar.stderr)]
+
+
+def family(pid):
+    """Without the app that `run` starts."""
+    found = [pid]
+    for parent in found:
+        for listed in Path(f"/proc/{parent}/task").glob("*/children"):
+            with suppress(OSError):
+                if b"sidecar.keeper" not in Path(f"/proc/{parent}/cmdline").read_bytes():
+                    found += map(int, listed.read_text().split())
+    return found
+
+
+def mebibytes(pid):
+    """Resident, for it and all its children."""
+    pages = 0
+    for member in family(pid):
+        with suppress(OSError):
+            pages += int(Path(f"/proc/{member}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+def cpu_seconds(pid):
+    """With its children that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+class Gauge(threading.Thread):
+    """Peak memory and share of a core, within a `with`."""
+
+    def __init__(self, pid):
+        super().__init__(daemon=True)
+        self.pid, self.peak, self._done = pid, 0, threading.Event()
+
+    def run(self):
+        while not self._done.wait(0.1):
+            with suppress(OSError):
+                self.peak = max(self.peak, mebibytes(self.pid))
+
+    def __enter__(self):
+        self._start = time.monotonic(), cpu_seconds(self.pid)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self.seconds = time.monotonic() - self._start[0]
+        with suppress(OSError):
+            self.percent = 100 * (cpu_seconds(self.pid) - self._start[1]) / self.seconds

@@ -1,0 +1,72 @@
+"""The thread that folds the journal into checkpoints, so that no commit waits for one."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from backends.errors import RidealongError
+from sidecar.conditions import Conditions
+from sidecar.tenure import Tenure
+from snapshots.engine import Engine
+from snapshots.errors import Damaged, Overtaken
+
+log = logging.getLogger(__name__)
+
+_LOOK_S = 0.5
+_RETRY_S = 5.0
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        tenure: Tenure,
+        engine: Engine,
+        conditions: Conditions,
+        save_afresh: Callable[[], object],
+    ) -> None:
+        self._tenure = tenure
+        self._engine = engine
+        self._conditions = conditions
+        self._save_afresh = save_afresh
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="checkpoints", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _check(self) -> None:
+        if self._stopped.is_set():
+            raise Overtaken("The sidecar is stopping.")
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_LOOK_S):
+            history, lease = self._tenure.history, self._tenure.lease
+            if not history or not lease or lease.fenced:
+                continue
+            try:
+                history.check_still_there()
+                self._engine.tend(history, lease, self._check, last=False)
+                history.tidy()
+                self._conditions.clear("checkpoint")
+            except Exception as error:  # a bug here must not end all checkpoints unnoticed
+                log.debug("A checkpoint failed", exc_info=True)
+                if self._stopped.is_set() or lease.fenced or isinstance(error, Overtaken):
+                    continue
+                self._conditions.set(
+                    "checkpoint", "checkpoint_failed", f"A checkpoint failed: {error}"
+                )
+                if isinstance(error, Damaged):
+                    self._save_afresh()
+                self._stopped.wait(_RETRY_S)
+
+    def finish(self) -> None:
+        """After the release: a successor need not wait for this, and may fence it."""
+        history, lease = self._tenure.history, self._tenure.lease
+        if history and lease and not lease.fenced:
+            try:
+                self._engine.tend(history, lease, lease.check, last=True)
+            except (RidealongError, OSError) as error:
+                cause = "a successor has the name" if lease.fenced else error
+                log.info("The last commits stay in the journal: %s", cause)

@@ -1,0 +1,114 @@
+"""A command or an HTTP call before and after each snapshot."""
+
+import os
+import signal
+import subprocess
+import threading
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sidecar.conditions import Conditions
+
+
+@dataclass(frozen=True)
+class HookSettings:
+    before: str | None
+    after: str | None
+    timeout_s: float
+    env: Mapping[str, str]
+
+
+class Hooks:
+    def __init__(self, settings: HookSettings, state_dir: Path, conditions: Conditions) -> None:
+        self._settings = settings
+        self._owed = state_dir / "after-hook-owed"
+        self._conditions = conditions
+
+    @property
+    def has_before(self) -> bool:
+        return self._settings.before is not None
+
+    def settle(self) -> None:
+        """The last sidecar may have been killed between the two, and left the app locked."""
+        if self._owed.exists():
+            self._after()
+
+    @contextmanager
+    def around(self) -> Iterator[None]:
+        """A hook that fails is reported, and the data is saved all the same."""
+        try:
+            if self._settings.before and self._settings.after:
+                with suppress(OSError):
+                    self._owed.touch()
+            self._run("before", self._settings.before)
+            yield
+        finally:
+            self._after()
+
+    def _after(self) -> None:
+        if self._settings.after:
+            self._run("after", self._settings.after)
+            with suppress(OSError):
+                self._owed.unlink()
+
+    def _run(self, which: str, hook: str | None) -> None:
+        if hook is None:
+            return
+        is_url = hook.startswith(("http://", "https://"))
+        try:
+            failure = self._call(hook) if is_url else self._execute(hook)
+        except OSError as error:
+            failure = str(error)
+        if failure:
+            # Not the hook itself, which may hold a token.
+            self._conditions.set(
+                f"{which} hook", f"{which}_hook_failed", f"The {which} hook failed: {failure}."
+            )
+        else:
+            self._conditions.clear(f"{which} hook")
+
+    @property
+    def _too_slow(self) -> str:
+        return f"it took over {self._settings.timeout_s:g} s (RIDEALONG_HOOK_TIMEOUT)"
+
+    def _call(self, url: str) -> str | None:
+        outcome: list[str | None] = []
+
+        def post() -> None:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            try:
+                opener.open(url, b"", self._settings.timeout_s + 1).close()
+                outcome.append(None)
+            except Exception as error:  # sockets, HTTP and bad URLs share no base class
+                outcome.append(str(error).replace(url, "the URL"))
+
+        # In a thread, since a socket's timeout starts anew with each byte.
+        thread = threading.Thread(target=post, name="hook", daemon=True)
+        thread.start()
+        thread.join(self._settings.timeout_s)
+        return outcome[0] if outcome else self._too_slow
+
+    def _execute(self, command: str) -> str | None:
+        with (
+            open(os.memfd_create("hook"), "w+b") as output,
+            subprocess.Popen(
+                ["/bin/sh", "-c", command],
+                env=self._settings.env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),
+            ) as child,
+        ):
+            try:
+                code = child.wait(self._settings.timeout_s)
+            except subprocess.TimeoutExpired:
+                os.killpg(child.pid, signal.SIGKILL)  # not yet reaped, so the id is still its own
+                return self._too_slow
+            output.seek(max(0, output.seek(0, os.SEEK_END) - 200))
+            said = " ".join(output.read().decode(errors="replace").split())
+            return f"it exited with {code}{f' ({said})' if said else ''}" if code else None

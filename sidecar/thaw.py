@@ -1,0 +1,94 @@
+"""Resuming a paused app, whatever became of the sidecar: python thaw.py RECORD
+
+The processes are written down before they are stopped. This guard resumes them if the sidecar dies
+or overstays, and since a container's death takes the guard too, so does every start. It uses only
+the standard library, to be small.
+"""
+
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+RECORD = "paused"
+
+
+class Process(NamedTuple):
+    pid: int
+    started: int  # in ticks since the boot, which tells it from a later one with its id
+
+
+def fields(pid: int | str) -> list[bytes]:
+    """Those of /proc/PID/stat from the state on. None are given for one that is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def send(process: Process, number: int) -> None:
+    """To that very process, or to none."""
+    with suppress(ProcessLookupError):
+        handle = os.pidfd_open(process.pid)
+        try:
+            if fields(process.pid)[19:20] == [b"%d" % process.started]:
+                signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
+
+
+def _world() -> str:
+    """Where those ids mean something."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+
+
+def write_down(record: Path, processes: Iterable[Process]) -> None:
+    """In place and in one write, so that neither a full disk nor a kill leaves half of it."""
+    line = json.dumps([_world(), list(processes)]).encode() + b"\n"
+    fd = os.open(record, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        if os.write(fd, line) < len(line):
+            raise OSError("the state folder is full")
+    finally:
+        os.close(fd)
+
+
+def resume(record: Path) -> int:
+    """Children first, so that no parent sees one stopped. Returns how many were written down."""
+    try:
+        world, listed = json.loads(record.read_bytes().partition(b"\n")[0])
+    except (OSError, ValueError):
+        return 0
+    processes = [Process(*pair) for pair in reversed(listed)] if world == _world() else []
+    for process in processes:
+        with suppress(OSError):
+            send(process, signal.SIGCONT)
+    if processes:
+        with suppress(OSError):
+            write_down(record, [])
+    return len(processes)
+
+
+def guard(record: Path) -> None:
+    """Each line of input is how many seconds the sidecar may now stay silent, or 0 for any."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+    os.write(1, b"\n")
+    patience_s = None
+    while True:
+        if not select.select([0], [], [], patience_s)[0]:
+            resume(record)  # and again each time: the sidecar may only be slow
+        elif lines := os.read(0, 1 << 16).split():
+            patience_s = float(lines[-1]) or None
+        else:
+            resume(record)
+            return
+
+
+if __name__ == "__main__":
+    guard(Path(sys.argv[1]))

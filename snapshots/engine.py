@@ -1,0 +1,116 @@
+"""What the two engines have in common: saving one node's volumes."""
+
+import logging
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from snapshots.catalog import Commit
+from snapshots.config import Config
+from snapshots.disk.state import StateFolder
+from snapshots.errors import NotConsistent
+from snapshots.guard import Guard
+from snapshots.head import Head
+from snapshots.history import History
+from snapshots.keys import Keyring
+from snapshots.lease import Lease
+from snapshots.native.stored import Stored
+from snapshots.pausing import Pauser
+from snapshots.progress import Progress
+from snapshots.remote import Remote
+
+log = logging.getLogger(__name__)
+
+Describe = Callable[[Head, Commit], Head]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    remote: Remote
+    state: StateFolder
+    progress: Progress
+    on_change: Callable[[], None] | None = None  # without it, nothing is watched
+    pauser: Pauser | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    commit: Commit
+    changed: int
+    complete: bool  # sure to lack no file that was renamed meanwhile
+
+
+class Engine(Protocol):
+    """For one thread, but for `tend`."""
+
+    guard: Guard
+    incremental: bool  # a survey looks only at what events name, and `sweep` checks the rest
+
+    @property
+    def watch_problem(self) -> str | None: ...
+
+    @property
+    def watching(self) -> bool:
+        """Every folder is watched, so silence means that nothing was written but by mmap."""
+
+    @property
+    def has_mappings(self) -> bool: ...
+
+    def watch(self) -> None: ...
+
+    def distrust_events(self) -> None: ...
+
+    def distrust_history(self) -> None:
+        """The next commit reads every file, and uploads whatever the store may lack."""
+
+    def is_newly_mapped(self) -> bool: ...
+
+    def sweep(self, *, folder_times: bool) -> Iterator[int]:
+        """Small steps of a check by stat. Each gives how many changes it found with no event."""
+
+    def survey(self, history: History, lease: Lease, *, thorough: bool, folder_times: bool) -> bool:
+        """Whether anything is unsaved. A folder's own times count only with `folder_times`."""
+
+    def commit(
+        self, history: History, lease: Lease, describe: Describe, *, promised: bool
+    ) -> Saved:
+        """Of what the last survey found. `describe` fills in the head, in the same swap."""
+
+    def tend(
+        self, history: History, lease: Lease, check: Callable[[], None], *, last: bool
+    ) -> None:
+        """Make a checkpoint if one is due, or at `last` in any case."""
+
+    def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
+        """Save the volumes apart from the history, unless one of `saved` or a rescue has all."""
+
+    def restored(self, source: Stored) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_engine(setup: Setup) -> Engine:
+    if setup.config.engine == "restic":
+        from snapshots.restic.engine import ResticEngine
+
+        return ResticEngine(setup)
+    from snapshots.native.engine import NativeEngine
+
+    return NativeEngine(setup)
+
+
+def refuse_if_strict(config: Config, *, consistent: bool) -> None:
+    if not consistent and config.consistency == "strict":
+        raise NotConsistent(
+            "The volumes changed during the snapshot, and RIDEALONG_CONSISTENCY=strict "
+            "allows no fuzzy one. Let the app rest or be paused, or use auto."
+        )
+
+
+def announce_rescue(commit: Commit) -> None:
+    log.warning(
+        "Saved this disk's unsaved work as rescued copy %s. "
+        "Get it with `ridealong export DIR --at %s`.",
+        *(commit.id, commit.id),
+    )

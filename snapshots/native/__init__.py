@@ -1,0 +1,1 @@
+"""The native engine, and the restore that both engines use. docs/architecture.md explains them."""

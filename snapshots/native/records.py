@@ -1,0 +1,117 @@
+"""One entry of a volume, packed into bytes: a million of them as objects would not fit a sidecar.
+
+A record is a signature (what stat says), the length of the extras, the extras, then its chunks.
+"""
+
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+SIGNATURE = struct.Struct("<IIIIQQqIq")
+CHUNK = struct.Struct("<32sI16s")  # SHA-256, length, fast hash
+NO_FAST_HASH = bytes(16)
+_LENGTH = struct.Struct("<I")
+_EXTRAS_AT = SIGNATURE.size + _LENGTH.size
+_NO_EXTRAS = _LENGTH.pack(0)
+_FOLDER = stat.S_IFDIR >> 12
+_FILE = stat.S_IFREG >> 12
+
+Record = bytes | bytearray  # mutable only until its chunks have their ids
+
+
+class Stat(NamedTuple):
+    mode: int
+    uid: int
+    gid: int
+    links: int
+    inode: int
+    size: int
+    mtime_s: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+class Extras(Struct, frozen=True, array_like=True):
+    target: bytes = b""
+    xattrs: tuple[tuple[bytes, bytes], ...] = ()
+    device: int = 0
+
+
+NONE = Extras()
+
+
+def signature(s: os.stat_result) -> bytes:
+    seconds, rest = divmod(s.st_mtime_ns, 1_000_000_000)
+    return SIGNATURE.pack(s[0], s[4], s[5], s[3], s[1], s[6], seconds, rest, s.st_ctime_ns)
+
+
+def begin(signed: bytes, more: Extras = NONE) -> bytes:
+    """A record with no chunks."""
+    if more == NONE:
+        return signed + _NO_EXTRAS
+    packed = msgspec.msgpack.encode(more)
+    return signed + _LENGTH.pack(len(packed)) + packed
+
+
+def stat_of(record: Record) -> Stat:
+    return Stat._make(SIGNATURE.unpack_from(record))
+
+
+def is_folder(record: Record) -> bool:
+    return record[1] >> 4 == _FOLDER
+
+
+def is_file(record: Record) -> bool:
+    return record[1] >> 4 == _FILE
+
+
+def is_linked(record: Record) -> bool:
+    """A file with other names."""
+    return record[1] >> 4 == _FILE and int.from_bytes(record[12:16], "little") > 1
+
+
+def inode(record: Record) -> bytes:
+    return bytes(record[16:24])
+
+
+def size(record: Record) -> int:
+    return int.from_bytes(record[24:32], "little") if record[1] >> 4 == _FILE else 0
+
+
+def looks(record: Record) -> Record:
+    """Size and mtime: what a copy or a move of a file keeps."""
+    return record[24:44]
+
+
+def chunks_at(record: Record) -> int:
+    return _EXTRAS_AT + int.from_bytes(record[SIGNATURE.size : _EXTRAS_AT], "little")
+
+
+def extras(record: Record) -> Extras:
+    end = chunks_at(record)
+    return (
+        NONE if end == _EXTRAS_AT else msgspec.msgpack.decode(record[_EXTRAS_AT:end], type=Extras)
+    )
+
+
+def chunks(record: Record) -> Iterator[tuple[bytes, int, bytes]]:
+    return CHUNK.iter_unpack(memoryview(record)[chunks_at(record) :])
+
+
+def chunk_ids(record: bytes) -> list[bytes]:
+    return [record[at : at + 32] for at in range(chunks_at(record), len(record), CHUNK.size)]
+
+
+def only_names_moved(was: Record, now: Record) -> bool:
+    """A folder that differs only as it would if entries had come and gone."""
+    old, new = stat_of(was), stat_of(now)
+    return (
+        is_folder(now)
+        and (old.mode, old.uid, old.gid, old.inode) == (new.mode, new.uid, new.gid, new.inode)
+        and new.mtime_s * 10**9 + new.mtime_ns == new.ctime_ns
+    )

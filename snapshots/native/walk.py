@@ -1,0 +1,234 @@
+"""Finding by stat what differs from the file list. It reads no content."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from snapshots.disk import inotify
+from snapshots.disk.excludes import Excludes
+from snapshots.disk.scan import Key
+from snapshots.disk.volume import Volume
+from snapshots.errors import unreadable
+from snapshots.native import records
+from snapshots.native.reading import GONE, describe
+from snapshots.native.records import Record
+from snapshots.native.tree import TOP, Draft, Tree, join
+
+_SWEEP_STEP = 500
+
+
+class Disk:
+    """The volumes as they are."""
+
+    def __init__(
+        self, volumes: Sequence[Volume], excludes: Excludes, watch: Callable[[Key, bytes], None]
+    ) -> None:
+        self.tops = {volume.name.encode(): os.fsencode(volume.real) for volume in volumes}
+        self._excludes = excludes
+        self._watch = watch
+
+    def path(self, key: Key) -> bytes:
+        name, slash, relative = key.partition(b"/")
+        return self.tops[name] + slash + relative
+
+    def stat(self, key: Key) -> os.stat_result | None:
+        """None for what a snapshot would not hold."""
+        try:
+            found = os.lstat(self.path(key))
+        except GONE:
+            return None
+        except OSError as error:
+            if self._leaves_out(key, stat.S_IFDIR) and self._leaves_out(key, stat.S_IFREG):
+                return None
+            raise unreadable(self.path(key), error.strerror) from None
+        return None if self._leaves_out(key, found.st_mode) else found
+
+    def _leaves_out(self, key: Key, mode: int) -> bool:
+        relative = key.partition(b"/")[2]
+        return stat.S_ISSOCK(mode) or bool(
+            relative and self._excludes.match(relative, stat.S_ISDIR(mode))
+        )
+
+    def listing(self, key: Key) -> Iterator[tuple[bytes, os.stat_result]]:
+        """It is watched first, so that no later change goes unannounced."""
+        path = self.path(key)
+        self._watch(key, path)
+        may_exclude = self._excludes.custom or b"/" not in key
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except GONE:
+            return
+        except OSError as error:
+            raise unreadable(path, error.strerror) from None
+        try:
+            for name in map(os.fsencode, os.listdir(fd)):
+                try:
+                    found = os.lstat(name, dir_fd=fd)
+                except GONE:
+                    continue
+                except OSError as error:
+                    raise unreadable(path + b"/" + name, error.strerror) from None
+                mode = found[0]
+                if not (
+                    (may_exclude or stat.S_ISSOCK(mode)) and self._leaves_out(join(key, name), mode)
+                ):
+                    yield name, found
+        except OSError as error:
+            raise unreadable(path, error.strerror) from None
+        finally:
+            os.close(fd)
+
+
+class Look:
+    """One pass over what events name. Folders and removals go straight into the draft."""
+
+    def __init__(self, disk: Disk, draft: Draft, doubted: set[Key]) -> None:
+        self._disk = disk
+        self._draft = draft
+        self._doubted = doubted
+        self.differing: dict[Key, int] = {}  # files whose stat has changed, with their sizes
+        self.kinds: dict[Key, int] = {}  # of those among them that are not plain files
+        self.suspects: set[Key] = set()  # files whose stat has not, and whose content may have
+        self.donors: dict[bytes, Record] = {}  # by inode: files that left their names
+        self.sure_donors: set[bytes] = set()
+        self.gone_folders: list[Key] = []
+        self.only_folder_times = True
+        self._linked: set[bytes] = set()
+        self._scanned: set[Key] = set()
+
+    def at(self, events: Mapping[Key, int], *, everything: bool) -> "Look":
+        draft = self._draft
+        for name in (draft.children(TOP) or {}).keys() - self._disk.tops.keys():
+            self._remove(name)
+        for name in self._disk.tops:
+            if everything or draft.get(name) is None:
+                self._examine(name, inotify.NEW_FOLDER)
+        wanted = dict(events)
+        for key in events:
+            if folder := key.rpartition(b"/")[0]:
+                wanted.setdefault(folder, 0)
+        for key in sorted(wanted):
+            if key.partition(b"/")[0] in self._disk.tops:
+                self._examine(key, wanted[key])
+        self._follow_links()
+        return self
+
+    def _examine(self, key: Key, flags: int) -> None:
+        if self._draft.children(key.rpartition(b"/")[0]) is None:
+            return  # a folder above it is gone, or is new and has an event of its own
+        old, found = self._draft.get(key), self._disk.stat(key)
+        if found is None:
+            self._remove(key)
+        elif self._compare(key, old, found) or flags & inotify.NEW_FOLDER:
+            self._scan(key)
+        if flags & inotify.WRITTEN and found and stat.S_ISREG(found.st_mode):
+            if key not in self.differing:
+                self.suspects.add(key)
+            if found.st_nlink > 1 and old:
+                self._linked.add(records.inode(old))
+
+    def _scan(self, top: Key) -> None:
+        pending = [top]
+        while pending:
+            key = pending.pop()
+            if key in self._scanned or (known := self._draft.children(key)) is None:
+                continue
+            self._scanned.add(key)
+            unseen = dict(known)
+            for name, found in self._disk.listing(key):
+                old = unseen.pop(name, None)
+                if old is None or not old.startswith(records.signature(found)):
+                    self._compare(join(key, name), old, found)
+                if stat.S_ISDIR(found[0]):
+                    pending.append(join(key, name))
+            for name in unseen:
+                self._remove(join(key, name))
+
+    def _compare(self, key: Key, old: Record | None, found: os.stat_result) -> bool:
+        """True for a folder that is not the one that was there."""
+        signed = records.signature(found)
+        if old is not None and old.startswith(signed):
+            return False
+        is_folder = stat.S_ISDIR(found.st_mode)
+        if old is not None and records.is_folder(old) != is_folder:
+            self._remove(key)
+            old = None
+        if is_folder:
+            self.only_folder_times &= old is not None and records.only_names_moved(old, signed)
+            with suppress(FileNotFoundError):
+                self._draft.put(key, describe(self._disk.path(key), found))
+            return old is None or records.inode(old) != records.inode(signed)
+        self.only_folder_times = False
+        self.differing[key] = found.st_size
+        if not stat.S_ISREG(found.st_mode):
+            self.kinds[key] = stat.S_IFMT(found.st_mode)
+        elif found.st_nlink > 1:
+            self._linked.add(records.inode(signed))
+        if old is not None and records.inode(old) != records.inode(signed):
+            self._leave(key, old)
+        return False
+
+    def _remove(self, key: Key) -> None:
+        for gone, record in self._draft.remove(key):
+            self.only_folder_times = False
+            self.differing.pop(gone, None)
+            self._leave(gone, record)
+
+    def _leave(self, key: Key, record: Record) -> None:
+        if records.is_folder(record):
+            self.gone_folders.append(key)
+        elif records.is_file(record):
+            self.donors[inode := records.inode(record)] = record
+            if key not in self._doubted:
+                self.sure_donors.add(inode)
+            if records.is_linked(record):
+                self._linked.add(inode)
+
+    def _follow_links(self) -> None:
+        """A change raises an event for one name only, and a restore must get all of them alike."""
+        if not self._linked:
+            return
+        for folder, children in list(self._draft.folders()):
+            for name, record in list(children.items()):
+                if bytes(record[16:24]) in self._linked and records.is_file(record):
+                    key = join(folder, name)
+                    self.donors.setdefault(records.inode(record), record)
+                    self._examine(key, 0)
+                    if key not in self.differing and self._draft.get(key):
+                        self.suspects.add(key)
+                        self._draft.changed.add(key)
+
+
+def sweep(disk: Disk, tree: Tree, *, folder_times: bool) -> Iterator[list[Key]]:
+    """Compare everything by stat, a little at a time, giving what differs. It changes nothing, so
+    commits can go on between its steps.
+    """
+    pending, differing, count = list(disk.tops), [], 0
+
+    def check(key: Key, old: bytes | None, found: os.stat_result) -> None:
+        signed = records.signature(found)
+        if old is None or not (
+            old.startswith(signed) or (not folder_times and records.only_names_moved(old, signed))
+        ):
+            differing.append(key)
+
+    for key in pending:
+        if found := disk.stat(key):
+            check(key, tree.get(key), found)
+    while pending:
+        key = pending.pop()
+        if (known := tree.folders.get(key)) is None:
+            continue
+        unseen = dict(known)
+        for name, found in disk.listing(key):
+            old = unseen.pop(name, None)
+            if old is None or not old.startswith(records.signature(found)):
+                check(join(key, name), old, found)
+            if stat.S_ISDIR(found[0]):
+                pending.append(join(key, name))
+            if (count := count + 1) % _SWEEP_STEP == 0:
+                yield differing
+                differing = []
+        differing += [join(key, name) for name in unseen]
+    yield differing

@@ -1,0 +1,26 @@
+"""What a cut needs from whoever can hold the app still."""
+
+from contextlib import AbstractContextManager
+from typing import NoReturn, Protocol
+
+
+class CannotPause(Exception):
+    """The app runs again, and whatever was read meanwhile proves nothing."""
+
+
+class Pause(Protocol):
+    def check(self) -> None:
+        """Raises CannotPause once the pause has lasted too long."""
+
+    def confirm(self) -> None:
+        """Raises CannotPause unless the app has been still throughout."""
+
+    def give_up(self, reason: str) -> NoReturn: ...
+
+
+class Pauser(Protocol):
+    @property
+    def sees_app(self) -> bool:
+        """Whether /proc shows what the app has mapped."""
+
+    def paused(self) -> AbstractContextManager[Pause]: ...

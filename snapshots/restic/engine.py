@@ -1,0 +1,187 @@
+"""The restic engine: each commit is a `restic backup` between two scans."""
+
+from collections.abc import Callable, Iterator, Set
+
+from msgspec.structs import replace
+
+from snapshots.catalog import Commit
+from snapshots.disk import changes, content
+from snapshots.disk.changes import Baseline, Hints, Survey
+from snapshots.disk.scan import Listing, scan
+from snapshots.disk.watcher import Watcher
+from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict
+from snapshots.guard import Guard, warn_of_shrinking
+from snapshots.history import History
+from snapshots.keys import Keyring
+from snapshots.layout import new_id
+from snapshots.lease import Lease
+from snapshots.native.checkpoint import fold_all
+from snapshots.native.stored import Stored
+from snapshots.rescue import Rescue
+from snapshots.restic.capture import Camera, Captured
+from snapshots.restic.process import Restic
+from snapshots.upkeep import retention
+
+
+class ResticEngine:
+    incremental = False
+
+    def __init__(self, setup: Setup) -> None:
+        config, state = setup.config, setup.state
+        self._setup = setup
+        self._config = config
+        self._state = state
+        self._restic = Restic.find(state.scratch, state.cache)
+        self._watcher = Watcher(config.volumes, config.excludes, setup.on_change or (lambda: None))
+        self._written: Hints = {}
+        self._rescue: Rescue | None = None
+        self._survey: Survey | None = None
+        self._baseline = state.load_baseline()
+        self.guard = Guard(config, state)
+
+    @property
+    def watch_problem(self) -> str | None:
+        return self._watcher.problem
+
+    @property
+    def watching(self) -> bool:
+        return self._watcher.whole
+
+    @property
+    def has_mappings(self) -> bool:
+        return bool(self._baseline and self._baseline.mapped)
+
+    def watch(self) -> None:
+        self._watcher.refresh()
+
+    def distrust_events(self) -> None:
+        self._watcher.distrust()
+
+    def distrust_history(self) -> None:
+        if self._baseline:
+            self._baseline = replace(self._baseline, commit="")
+
+    def is_newly_mapped(self) -> bool:
+        old = self._baseline
+        return bool(old and content.mapped_files(old.entries) - old.mapped)
+
+    def sweep(self, *, folder_times: bool) -> Iterator[int]:
+        return iter(())
+
+    def close(self) -> None:
+        self._watcher.close()
+
+    def _camera(self, look: Callable[[], Listing]) -> Camera:
+        setup = self._setup
+        return Camera(self._config, setup.remote.clock, setup.progress, look, self._baseline)
+
+    def _guarded(self, newest: Commit | None) -> Camera:
+        def look() -> Listing:
+            self.guard.check_identities()
+            listing, old = scan(self._config.volumes, self._config.excludes), self._baseline
+            self.guard.check_filled(
+                newest,
+                {name for name, volume in listing.volumes.items() if volume.entries},
+                lambda name: bool(old and changes.mostly_back(old, listing, name)),
+            )
+            return listing
+
+        return self._camera(look)
+
+    def survey(self, history: History, lease: Lease, *, thorough: bool, folder_times: bool) -> bool:
+        newest, old = history.newest(lease), self._baseline
+        self._written |= self._watcher.take()
+        camera = self._guarded(newest)
+        self._survey = found = camera.survey(
+            self._written, thorough=thorough, folder_times=folder_times
+        )
+        self._written = {k: v for k, v in self._written.items() if k in found.listing.entries}
+        if found.unsaved or not (old and newest and old.commit == newest.id):
+            return True
+        self.guard.may_be_empty = False
+        self._written.clear()
+        # Files may be opened, mapped and closed with nothing to save.
+        if (old.mapped, old.held_open) != (found.mapped, found.held_open):
+            self._adopt(replace(old, mapped=found.mapped, held_open=found.held_open))
+        return False
+
+    def commit(
+        self, history: History, lease: Lease, describe: Describe, *, promised: bool
+    ) -> Saved:
+        survey, self._survey = self._survey, None
+        assert survey
+        with history.lock:
+            fold_all(history, lease)
+            catalog, newest = history.current(lease), history.newest(lease)
+            parent = catalog.find(self._baseline.commit) if self._baseline else None
+            with history.begin(catalog).undone_on_failure() as transaction:
+                with self._restic.session(transaction, lease.check) as session:
+                    captured = self._guarded(newest).capture(
+                        session,
+                        survey,
+                        parent.restic_id if parent else None,
+                        new_id(),
+                        disturbed=lambda: self._watcher.modified,
+                        promised=promised,
+                    )
+                refuse_if_strict(self._config, consistent=not captured.baseline.fuzzy)
+                commit = self._describe(captured, None)
+                if newest and (shrunk := retention.shrunk(newest, commit.volumes)):
+                    commit = replace(commit, pins=newest.id)
+                self._state.note(pending=commit.id)
+                history.publish(lease, transaction, commit, lambda head: describe(head, commit))
+        if commit.pins and shrunk:
+            warn_of_shrinking(shrunk, commit.pins)
+        self._state.note(commit=commit.id, pending=None)
+        self.guard.may_be_empty = False
+        self._written.clear()
+        self._adopt(captured.baseline)
+        return Saved(commit, len(survey.changed), captured.complete)
+
+    def tend(
+        self, history: History, lease: Lease, check: Callable[[], None], *, last: bool
+    ) -> None:
+        if lease.head.journal:  # the other engine's
+            fold_all(history, lease)
+
+    def _adopt(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._state.store_baseline(baseline)
+
+    def restored(self, source: Stored) -> None:
+        volumes = [v for v in self._config.volumes if v.name.encode() in source.tree.totals]
+        entries = scan(volumes, self._config.excludes).entries
+        self._adopt(Baseline(source.commit.id, entries, restored=True))
+
+    def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
+        volumes = [volume for volume in self._config.volumes if volume.identity()]
+        camera = self._camera(lambda: scan(volumes, self._config.excludes))
+        self._written |= self._watcher.take()
+        survey = camera.survey(self._written, thorough=True, folder_times=False)
+        in_history = self._baseline and self._baseline.commit in saved
+        fingerprint = f"{keyring.key_id[:16]}:{survey.fingerprint()}"
+        needless = (in_history and not survey.adds_anything) or survey.listing.is_empty
+        if needless or fingerprint == self._state.record.rescued:
+            return
+        if self._rescue is None or self._rescue.expired:
+            self._rescue = Rescue(self._setup.remote, keyring, self._state.record.history)
+        with self._rescue.begin().undone_on_failure() as transaction:
+            with self._restic.session(transaction) as session:
+                captured = camera.capture(session, survey, None, new_id())
+            commit = self._describe(captured, self._rescue.id)
+            self._rescue.publish(transaction, commit)
+        self._state.note(rescued=None if captured.baseline.fuzzy else fingerprint)
+        announce_rescue(commit)
+
+    def _describe(self, captured: Captured, rescue: str | None) -> Commit:
+        return Commit(
+            id=captured.baseline.commit,
+            time=captured.time,
+            kind="rescued" if rescue else "checkpoint",
+            consistency="fuzzy" if captured.baseline.fuzzy else "consistent",
+            restic_id=captured.restic_id,
+            owner=self._state.record.owner,
+            epoch=self._state.record.epoch,
+            volumes=tuple(captured.listing.volumes.values()),
+            rescue=rescue,
+        )

@@ -1,0 +1,72 @@
+"""An engine on a real folder, driven in this process with no sidecar around it."""
+
+import dataclasses
+import itertools
+
+from ridealong.logs import progress_lines
+from ridealong.settings import Settings
+from snapshots import keys
+from snapshots.disk.state import StateFolder
+from snapshots.engine import Setup, open_engine
+from snapshots.native.stored import load
+from snapshots.native.unpack import unpack
+from tests.support.owner import Owner
+
+
+class Node(Owner):
+    def __init__(self, remote, home, keyring=None, pauser=None, **settings):
+        self.home, self.pauser, self._count = home, pauser, itertools.count()
+        (home / "data").mkdir(parents=True)
+        super().__init__(remote, home / "data", home.name, keyring)
+        own = {"store": "s3://unused", "name": "unused", "allow_empty": "true"}
+        own |= {"volumes": str(self.folder), "state_dir": str(home / "state")}
+        self.config = Settings(own | settings, {}).config()
+        self.state = StateFolder(self.config.state_dir, remote.clock)
+        self.state.update(volumes={v.name: v.identity() for v in self.config.volumes})
+        self.engine = None
+        self.restart()
+
+    def restart(self, **changes):
+        """As after a kill: nothing is written on the way out."""
+        if self.engine:
+            self.engine.close()
+        self.config = dataclasses.replace(self.config, **changes)
+        setup = Setup(
+            self.config, self.remote, self.state, progress_lines, lambda: None, self.pauser
+        )
+        self.engine = open_engine(setup)
+        self.engine.watch()
+
+    def close(self):
+        self.engine.close()
+        self.state.__exit__()
+
+    def save(self, thorough=False):
+        """By its events alone, unless `thorough`. None if nothing was unsaved."""
+        if thorough:
+            list(self.engine.sweep(folder_times=True))
+        if self.engine.survey(self.history, self.lease, thorough=thorough, folder_times=True):
+            return self.engine.commit(
+                self.history, self.lease, lambda h, _: h, promised=False
+            ).commit
+        return None
+
+    def checkpoint(self):
+        self.engine.tend(self.history, self.lease, lambda: None, last=True)
+
+    def restore_into(self, folder):
+        folder.mkdir(exist_ok=True)
+        source = load(self.begin(), self.history.journal(self.lease.head).whole(), lambda: None)
+        unpack(source, {"data": str(folder)}, keys.polynomial(self.history.keyring), progress_lines)
+        return source
+
+    def copy(self):
+        self.restore_into(folder := self.home / f"copy-{next(self._count)}")
+        return folder
+
+    def move(self, home):
+        self.close()
+        self.lease.release(0)
+        heir = Node(self.remote, home, self.history.keyring, engine=self.config.engine)
+        heir.engine.restored(heir.restore_into(heir.folder))
+        return heir
