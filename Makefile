@@ -7,13 +7,14 @@ IMAGE ?= ridealong:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo image test cluster-test bench lint lock
+.PHONY: help demo image test cluster-test soak bench lint lock
 
 help:
 	@echo "make demo          show a volume surviving a move, a crash and a stale owner"
 	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
+	@echo "make soak          run real apps, simulated schedules and faults at full length"
 	@echo "make bench         measure beside restic and Litestream; ARGS=speed for one part"
 	@echo "make lint          check style, types and the layering of imports"
 	@echo "make lock          pin the dependencies again; move them on with ARGS=--upgrade"
@@ -34,6 +35,12 @@ cluster-test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic
 	.venv/bin/python -m tests.cluster.harness test $(ARGS)
+
+soak:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic minio git redis-server pg_amcheck
+	SOAK=1 SCHEDULES=10000 FUZZ_ROUNDS=20000 SEEDS=100 $(RUN) pytest -n 2 -rP --timeout=7200 \
+		tests/soak tests/simulation tests/interop/test_fuzz.py tests/interop/test_native_properties.py $(ARGS)
 
 bench:
 	@$(PYTHON) scripts/environment.py run test

@@ -129,9 +129,10 @@ class _Restore:
         ).commit
 
     def _restore(self) -> Commit:
+        commit = choose(self.config, self.history, self.lease, self.rollback)
+        # After the choice, which may have had to drop a damaged journal.
         if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN, Plan.ROLL_BACK):
             self._rescue()
-        commit = choose(self.config, self.history, self.lease, self.rollback)
         log.info(
             "Restoring commit %s of %s: %s.",
             commit.id,
@@ -158,8 +159,9 @@ class _Restore:
         saved = {*(commit.id for commit in self.history.catalog(head).commits), *head.journal}
         power_cut = not record.clean and record.boot_id != self.disk.boot_id
         # Such a disk is the only other copy of the newest commit, which may prove damaged.
-        irreplaceable = power_cut and head.commit and record.commit == head.commit.id
-        if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN or self.history.journal(head).damage:
+        newest = self.previous.commit if self.previous else None
+        irreplaceable = power_cut and newest and record.commit == newest.id
+        if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN:
             saved = set()
         self.engine.rescue(self.history.keyring, saved)
 

@@ -39,6 +39,7 @@ class CommandNotFound(RidealongError):
 
 @contextmanager
 def _node(settings: Settings) -> Iterator[Node]:
+    linux.keep_heap_small()
     config, remote = settings.config(), settings.remote()
     with StateFolder(config.state_dir, remote.clock) as state:
         yield config, remote, state

@@ -38,6 +38,8 @@ KNOWN = {
         debian=("promtool", "prometheus"),
     ),
     "litestream": Tool("litestream", "version", r"(\d+)\.(\d+)\.(\d+)", (0, 5)),
+    "redis-server": Tool("redis-server", "--version", r"v=(\d+)\.(\d+)", (7, 0)),
+    "pg_amcheck": Tool("postgresql", "--version", r"PostgreSQL\) (\d+)", (14,)),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",

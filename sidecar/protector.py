@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from queue import SimpleQueue
 
 from msgspec.structs import replace
 
@@ -18,6 +16,7 @@ from sidecar.breach import hold_when_behind
 from sidecar.checkpoints import Checkpoints
 from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
+from sidecar.flushes import Flushes
 from sidecar.freezer import Freezer, blindness
 from sidecar.health import Health
 from sidecar.hooks import Hooks, HookSettings
@@ -48,16 +47,7 @@ from snapshots.remote import Remote
 
 log = logging.getLogger(__name__)
 
-_PASSING = (StoreUnavailable, NotConsistent, Overtaken)  # a flush tries again after these
 _LAST_SAVES = 2
-
-
-@dataclass(frozen=True)
-class _Flush:
-    force: bool
-    give_up_at: float
-    afresh: bool = False
-    done: Future[CommitRef | None] = field(default_factory=Future)
 
 
 class Protector:
@@ -84,8 +74,7 @@ class Protector:
         self._stop_app = stop_app
         self._wake = threading.Event()
         self._stopping = False
-        self._requests: SimpleQueue[_Flush] = SimpleQueue()
-        self._flushes: list[_Flush] = []
+        self._flushes = Flushes(self._clock, remote.patience_s)
         self._failures = 0
         self._not_before = 0.0
         self._conditions = Conditions(self._clock)
@@ -158,10 +147,9 @@ class Protector:
         self._wake.set()
 
     def flush(self, force: bool = False, afresh: bool = False) -> Future[CommitRef | None]:
-        request = _Flush(force, self._clock.monotonic() + self._remote.patience_s, afresh)
-        self._requests.put(request)
+        done = self._flushes.ask(force, afresh)
         self._wake.set()
-        return request.done
+        return done
 
     def _save_afresh(self, check: Callable[[], None]) -> None:
         done = self.flush(afresh=True)
@@ -276,27 +264,19 @@ class Protector:
                     self._wake.set()
 
     def _take_requests(self) -> None:
-        while not self._requests.empty():
-            self._flushes.append(self._requests.get())
+        if self._flushes.take():
             self._not_before = 0.0
 
     def _answer(self, error: RidealongError | None) -> None:
-        waiting, now, lease = [], self._clock.monotonic(), self._tenure.lease
-        for flush in self._flushes:
-            if error is None:
-                flush.done.set_result(lease.head.commit if lease else None)
-            elif isinstance(error, _PASSING) and now < flush.give_up_at:
-                waiting.append(flush)
-            else:
-                flush.done.set_exception(error)
-        self._flushes = waiting
+        lease = self._tenure.lease
+        self._flushes.answer(lease.head.commit if lease else None, error)
 
     def _step(self) -> None:
         self._take_requests()
         if self._tenure.fenced:
             self._stand_down()
             return
-        due_at = 0.0 if self._flushes or self._failures else self._tracker.due_at()
+        due_at = 0.0 if self._flushes.taken or self._failures else self._tracker.due_at()
         due_at = max(due_at, self._not_before)
         if not self._failures and max(self._tracker.glance_at(), self._clock.monotonic()) < due_at:
             if not self._rest_until(self._tracker.glance_at()):
@@ -304,10 +284,10 @@ class Protector:
             return
         if self._rest_until(due_at):
             return
-        if self._flushes or self._failures or self._exposure.unsaved_since is not None:
-            force = any(flush.force for flush in self._flushes)
-            promised = bool(self._flushes)
-            if any(flush.afresh for flush in self._flushes):
+        if self._flushes.taken or self._failures or self._exposure.unsaved_since is not None:
+            force = any(flush.force for flush in self._flushes.taken)
+            promised = bool(self._flushes.taken)
+            if any(flush.afresh for flush in self._flushes.taken):
                 self._engine.distrust_history()
             error = self._attempt(lambda: self._tracker.save(promised=promised, force=force))
         else:

@@ -1,6 +1,6 @@
 """When to save and when to scan. Pure; times are seconds on the monotonic clock."""
 
-_SCAN_REST = 150  # a trusted watcher leaves scans under 1% of a core
+_SCAN_REST = 400  # so that a trusted watcher leaves an idle sidecar under 1% of a core
 
 
 def save_delay_s(window_s: float, save_s: float) -> float:

@@ -1,8 +1,8 @@
 """restic's envelope: nonce, AES-256-CTR ciphertext, Poly1305-AES tag."""
 
-import os
 import threading
 from dataclasses import dataclass
+from os import urandom
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -28,7 +28,7 @@ class Key:
         return cls(material[:32], material[32:48], material[48:64])
 
     def seal(self, plain: Buffer) -> bytes:
-        nonce = os.urandom(_NONCE)
+        nonce = urandom(_NONCE)
         stream, mac_key = _ciphers.at(self, nonce)
         body = stream.update(plain)
         return b"".join((nonce, body, Poly1305.generate_tag(mac_key, body)))

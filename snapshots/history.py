@@ -127,7 +127,7 @@ class History:
     def _entry(self, commit_id: str) -> Entry | str:
         try:
             return journal.read(self.remote, self.keyring.master, self._entry_key(commit_id))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             return str(error)
 
     def newest(self, lease: Lease) -> Commit | None:
@@ -211,6 +211,7 @@ class History:
         also: Callable[[Head], Head] = lambda head: head,
         *,
         salvaging: bool = False,
+        folding: bool = False,
     ) -> None:
         """Adopt what the transaction wrote. A commit replaces the journal as far as itself.
 
@@ -231,6 +232,8 @@ class History:
                 if commit is None:
                     return also(head)
                 listed = head.journal
+                if folding and commit.id not in listed:
+                    raise StoreUnavailable(_LATE)
                 rest = listed[listed.index(commit.id) + 1 :] if commit.id in listed else ()
                 if head.rollback in set(listed) - {commit.id, *rest} and not salvaging:
                     raise Overtaken(

@@ -62,7 +62,9 @@ class Entry:
 
 
 def pack_changes(changes: Sequence[Change]) -> bytes:
-    return blobs.compress(msgspec.msgpack.encode(changes))
+    """Empty if they are more than a reader would take."""
+    plain = msgspec.msgpack.encode(changes)
+    return blobs.compress(plain) if len(plain) <= LARGEST_MANIFEST else b""
 
 
 def encode(

@@ -146,7 +146,7 @@ def unlock(remote: Remote, root: str, known: Keyring | None = None) -> Keyring:
 def open_sealed(remote: Remote, key: str, master: Key, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(master.open(remote.fetch(key)), type=kind)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise remote.damaged(key, f"is damaged ({error})") from None
 
 

@@ -12,6 +12,7 @@ _prctl = _libc.prctl  # resolved now: a forked child must not run the dynamic lo
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _AT_FDCWD, _STATX_BTIME, _STATX_BTIME_OFFSET = -100, 0x800, 80
+_M_ARENA_MAX = -8
 CAP_CHOWN, CAP_SYS_ADMIN, CAP_SETFCAP = 0, 21, 31
 
 
@@ -50,6 +51,15 @@ def syncfs(path: str) -> None:
             raise OSError(code, os.strerror(code), path)
     finally:
         os.close(fd)
+
+
+def keep_heap_small() -> None:
+    """glibc gives each thread a heap of its own, and each keeps what it once held."""
+    getattr(_libc, "mallopt", lambda *_: 0)(_M_ARENA_MAX, 2)
+
+
+def return_free_memory() -> None:
+    getattr(_libc, "malloc_trim", lambda _: 0)(0)
 
 
 def die_with_parent() -> None:

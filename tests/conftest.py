@@ -70,3 +70,10 @@ def bare_gcs(tmp_path_factory):
     """An emulator that ignores conditional writes."""
     with servers.run_bare_gcs(tmp_path_factory.mktemp("bare-gcs")) as server:
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cheap_password_hash():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("snapshots.keys._SCRYPT", (1024, 8, 1))
+        yield

@@ -19,8 +19,8 @@ from snapshots.disk.excludes import Excludes
 from snapshots.disk.scan import Key
 
 # What is known of a key.
-MODIFIED, CLOSED, NEW_FOLDER, MOVED, TOUCHED = 1, 2, 4, 8, 16
-WRITTEN = MODIFIED | CLOSED
+MODIFIED, CLOSED, NEW_FOLDER, MOVED, TOUCHED, REREAD = 1, 2, 4, 8, 16, 32
+WRITTEN = MODIFIED | CLOSED | REREAD
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO = 0x2, 0x4, 0x8, 0x40, 0x80
 _CREATE, _DELETE, _UNMOUNT, _OVERFLOW, _IGNORED = 0x100, 0x200, 0x2000, 0x4000, 0x8000

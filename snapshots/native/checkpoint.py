@@ -129,7 +129,7 @@ def fold_tree(
         with PackWriter(transaction) as writer:
             folded, known = Snapshot(transaction, writer, check).write(tree, commit, known, entries)
         check()
-        history.publish(lease, transaction, folded)
+        history.publish(lease, transaction, folded, folding=True)
         return known
 
 

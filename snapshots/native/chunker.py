@@ -11,6 +11,7 @@ from snapshots.native.records import CHUNK, NO_FAST_HASH
 
 # Small, so that one changed page of a database costs tens of kB.
 SMALLEST, _AVERAGE, LARGEST = 8 << 10, 16 << 10, 40 << 10
+USUAL = 22 << 10
 _READ_BYTES = 1 << 20
 _SEARCH_FROM = 4 * LARGEST  # a stretch this long that differs may be old content that has shifted
 _HOLE = bytes(512 << 10)  # stock restic makes a file sparse only if it has this very chunk

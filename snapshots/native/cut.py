@@ -68,6 +68,7 @@ class Cut:
         self.held_open = set(held_open)
         self.mapped: set[Key] = set()
         self._late = Events()
+        self._open_inodes: set[bytes] = set()
         self.files_slipped = False  # one that was renamed during the last pass may be missing
         self.at = eyes.clock.now()  # every write before this is in the draft
         self._look = self._next_look(first=True)
@@ -90,6 +91,10 @@ class Cut:
             b"/" in key and self.draft.get(key) not in (None, self.draft.base.get(key))
             for key in self.draft.changed
         )
+
+    @property
+    def read_everything(self) -> bool:
+        return not self._again
 
     @property
     def leftover(self) -> Events:
@@ -119,11 +124,17 @@ class Cut:
         # An event would have told of a write in the same tick as our read.
         if events.lost or self._thorough or not first:
             silent |= self.doubted
-        keys = self._again | dict.fromkeys(silent, inotify.MODIFIED)
+        keys = self._again | dict.fromkeys(silent, inotify.REREAD)
         for key, flags in events.keys.items():
             keys[key] = keys.get(key, 0) | flags
         self._again, self._looked_at = {}, moment
-        look = Look(eyes.disk, self.draft, self.doubted | silent).at(keys, everything=events.lost)
+        # A file may be renamed while it is open, or after a write that moved no timestamp.
+        opened = filter(None, map(self.draft.get, self.held_open))
+        self._open_inodes = {records.inode(record) for record in opened}
+        written = {key for key, flags in keys.items() if flags & inotify.WRITTEN}
+        look = Look(eyes.disk, self.draft, self.doubted | self.held_open | written).at(
+            keys, everything=events.lost
+        )
         eyes.watcher.forget(key for key in look.gone_folders if self.draft.children(key) is None)
         self.held_open = {key for key in self.held_open if self._is_file(key, look)}
         self.doubted = {key for key in self.doubted if self._is_file(key, look)}
@@ -167,7 +178,6 @@ class Cut:
         self._on_read, chunker.resend = on_read, resend
         self._read(chunker)
         sink.drain()
-        chunker.resend = False
         give_up_at = clock.monotonic() + budget_s
         for count in range(2, _PASSES_WITHOUT_ONE + 1):
             if pauser and (
@@ -196,10 +206,17 @@ class Cut:
         self._late.add(self._eyes.watcher.take())
         self._events.add(self._late)
         look = self._look
-        for key, flags in self._late.keys.items() if look.donors or look.gone_folders else ():
+        for key, flags in (
+            self._late.keys.items() if look.donors or look.gone_folders or self._again else ()
+        ):
             if flags & inotify.MOVED and (found := self._eyes.disk.stat(key)):
                 inode = records.inode(records.signature(found))
-                if inode in look.donors or (flags & inotify.NEW_FOLDER and look.gone_folders):
+                unread = self._again and self.draft.get(key) is None
+                if (
+                    unread
+                    or inode in look.donors
+                    or (flags & inotify.NEW_FOLDER and look.gone_folders)
+                ):
                     return True
         return False
 
@@ -226,13 +243,14 @@ class Cut:
         """What it has done is struck off the look, so after a failure the rest is still to do."""
         look = self._look
         todo = [*look.differing, *(look.suspects - look.differing.keys())]
-        if sum(count for count, _ in self.draft.totals.values()) + len(todo) > 2 * MOST_ENTRIES:
+        count = sum(entries for entries, _ in self.draft.totals.values())
+        if count + len(todo) > MOST_ENTRIES < count + sum(not self.draft.get(key) for key in todo):
             raise FileError(f"The volumes hold over {MOST_ENTRIES:,} entries. Exclude some.")
         for index, key in enumerate(todo):
             try:
                 self._read_one(key, look, chunker)
             except (CannotPause, StagingFull):
-                self._again |= dict.fromkeys(todo[index:], inotify.MODIFIED)
+                self._again |= dict.fromkeys(todo[index:], inotify.REREAD)
                 raise
             look.suspects.discard(key)
         look.differing = {}
@@ -265,7 +283,10 @@ class Cut:
             record, racy = read
             (self.doubted.add if racy else self.doubted.discard)(key)
             self._eyes.mappings.note(key, record)
-            silent = not self._events.keys.get(key, 0) & inotify.WRITTEN
+            flags = self._events.keys.get(key, 0)
+            if records.inode(record) in self._open_inodes and not flags & inotify.CLOSED:
+                self.held_open.add(key)
+            silent = not flags & (inotify.MODIFIED | inotify.CLOSED)
             in_place = old is not None and records.inode(old) == records.inode(record)
             if silent and in_place and records.looks(old or b"") != records.looks(record):
                 self.held_open.add(key)

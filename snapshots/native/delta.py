@@ -9,7 +9,6 @@ from snapshots.native.tree import LONGEST_PATH, Draft, is_name
 
 _WIDTH = CHUNK.size
 _NEARBY = 256 * _WIDTH
-_MOST_CHUNKS = 1 << 26
 
 
 def changes(draft: Draft) -> Iterator[Change]:
@@ -75,7 +74,7 @@ def _record(start: bytes, splices: Sequence[Splice], old: records.Record | None)
         raise ValueError("a record is cut short")
     records.extras(start)
     earlier = memoryview(old)[records.chunks_at(old) :] if old else memoryview(b"")
-    if sum(splice.count for splice in splices) > _MOST_CHUNKS:
+    if sum(splice.count for splice in splices) > records.MOST_CHUNKS:
         raise ValueError("a file has too many chunks")
     pieces: list[bytes | memoryview] = [start]
     for splice in splices:

@@ -103,7 +103,7 @@ class NativeEngine:
         tip = ledger.tip
         if tip and ledger.resend:
             files = (key for key, record in tip.tree.walk() if records.is_file(record))
-            self._events.keys = dict.fromkeys(files, inotify.CLOSED) | self._events.keys
+            self._events.keys = dict.fromkeys(files, inotify.REREAD) | self._events.keys
         # Where /proc does not show the app, any file that it has open may be mapped.
         self._blind = blind = pauser is not None and not pauser.sees_app
         cut = self._begin(tip, self._events, self._disk(), thorough=thorough or blind)

@@ -3,12 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from snapshots import journal
+from snapshots import journal, linux
 from snapshots.catalog import Commit
 from snapshots.engine import Describe, Setup
 from snapshots.errors import Damaged
@@ -77,7 +77,9 @@ class Ledger:
         keys = {
             key for entry in chain.entries for change in entry.changes() for key in [change.key]
         }
-        return Tip(found.commit, found.tree, found.known, keys, set())
+        return Tip(
+            found.commit, found.tree, found.known, keys, keys | (tip.held_open if tip else set())
+        )
 
     def adopt(self, cut: Cut, commit: Commit | None, known: stored.Known | None = None) -> None:
         """With no commit, only what the cut learnt about open files."""
@@ -101,6 +103,7 @@ class Ledger:
             if due and (tip := self._frozen()):
                 cache.store(self._setup.state, tip)
                 self._cached_at = now
+        linux.return_free_memory()  # this follows each checkpoint, which used much
 
     def _frozen(self) -> Tip | None:
         with self._lock:
@@ -164,7 +167,7 @@ class Posting:
         small = len(cut.draft.changed) <= _MOST_CHANGES and len(lease.head.journal) < _MOST_ENTRIES
         if tip and small and not (self.sink.spilled or shrunk or ledger.resend):
             changes = journal.pack_changes(list(delta.changes(cut.draft)))
-            if len(changes) <= _MOST_CHANGE_BYTES:
+            if changes and len(changes) <= _MOST_CHANGE_BYTES:
                 self._state.jot(pending=commit.id)
                 history.append(
                     lease,
@@ -189,7 +192,11 @@ class Posting:
         writer, transaction = self.sink.packs(), self._transaction
         assert transaction
         entries: tuple[journal.Entry, ...] = ()
-        if lease.head.journal and not ledger.resend:
+        if ledger.resend:
+            with suppress(Damaged):  # what is sound of the journal stays in the history
+                checkpoint.fold_all(history, lease)
+            transaction.base = history.current(lease)
+        elif lease.head.journal:
             chain = history.journal(lease.head).whole()
             wanted = {*checkpoint.must_stay(lease.head, chain.commits, commit), commit.pins}
             for earlier in (c for c in chain.commits if c.id in wanted):
@@ -211,5 +218,5 @@ class Posting:
             lease, transaction, commit, lambda h: describe(h, commit), salvaging=ledger.resend
         )
         ledger.adopt(cut, commit, known)
-        ledger.resend = False
+        ledger.resend &= not cut.read_everything
         return commit

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from snapshots.errors import unreadable
 from snapshots.native import records
-from snapshots.native.chunker import Chunker
+from snapshots.native.chunker import USUAL, Chunker
 from snapshots.native.records import SIGNATURE, Extras, Record
 
 GONE = (FileNotFoundError, NotADirectoryError)
@@ -55,6 +55,8 @@ def read_file(path: bytes, chunker: Chunker, donor: Record | None) -> tuple[Reco
         found = os.fstat(fd)
         if not stat.S_ISREG(found.st_mode):
             return None
+        if found.st_blocks * 512 > records.MOST_CHUNKS * USUAL:
+            raise unreadable(path, "it is larger than the 1.5 TB that one file may be")
         if donor:
             with suppress(OSError):
                 os.lseek(fd, 0, os.SEEK_DATA)  # takes the inode's lock, so a write under way ends

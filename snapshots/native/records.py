@@ -14,6 +14,7 @@ from msgspec import Struct
 
 SIGNATURE = struct.Struct("<IIIIQQqIq")
 CHUNK = struct.Struct("<32sI16s")  # SHA-256, length, fast hash
+MOST_CHUNKS = 1 << 26
 NO_FAST_HASH = bytes(16)
 _LENGTH = struct.Struct("<I")
 _EXTRAS_AT = SIGNATURE.size + _LENGTH.size

@@ -19,7 +19,7 @@ from snapshots.native.tree import LONGEST_PATH, MOST_ENTRIES, TOP, Draft, Folder
 from snapshots.repository.packs import Pack, open_index
 from snapshots.restic.transaction import Transaction
 
-_MALFORMED = (ValueError, OverflowError, RecursionError, struct.error)
+MALFORMED = (ValueError, OverflowError, RecursionError, struct.error)
 
 
 class _Snapshot(Struct):
@@ -64,7 +64,7 @@ def load(transaction: Transaction, chain: Journal, check: Callable[[], None]) ->
         wanted = {b for f in folders.values() for r in f.values() for b in records.chunk_ids(r)}
         locator.add_packs(packs(), "data", wanted)
         del wanted
-    except _MALFORMED as error:
+    except MALFORMED as error:
         key = transaction.key("snapshots", snapshot)
         raise remote.damaged(key, f"cannot be restored ({error})") from None
     _fill_lengths(folders, locator)
@@ -88,7 +88,7 @@ def replay(transaction: Transaction, tree: Tree, entries: tuple[journal.Entry, .
             tops = (draft.children(TOP) or {}).values()
             if counted != draft.totals or not all(map(records.is_folder, tops)):
                 raise ValueError("it does not follow from the commit before")
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise journal.refusal(transaction.remote, entry.key, error, entry.previous) from None
     draft.adopt()
     return draft.changed

@@ -103,3 +103,18 @@ def test_an_engine_can_be_switched_over_a_journal(site):
     new.run("run", "sh", "-c", f"printf 3 > {new.data}/three", engine="native")
     assert trees.texts(old.export()) == {"one": "1", "two": "2", "three": "3"}
     site.restic(site.head()["history"], "check", "--read-data")
+
+
+def test_a_rollback_past_a_damaged_chunk_rescues_the_disk_that_has_it(site):
+    pod = site.pod("pod")
+    sidecar = pod.up()
+    good, _ = (pod.write({"file": text}).json("flush")["commit"]["id"] for text in "12")
+    sidecar.kill()
+    (key,) = site.objects(f"/journal/{site.head()['commit']['id']}")
+    site.put(key, site.read(key)[:-1] + bytes([site.read(key)[-1] ^ 1]))
+    pod.run("rollback", "--to", good)
+
+    pod.run("restore")
+
+    assert pod.texts() == {"file": "1"}
+    assert trees.texts(pod.export("--at", pod.snapshots("rescued")[0]["id"])) == {"file": "2"}

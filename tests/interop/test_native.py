@@ -1,6 +1,7 @@
 """What the native engine sends, what it refuses, and what it does when events fail it."""
 
 import dataclasses
+import mmap
 import os
 import random
 import threading
@@ -10,14 +11,16 @@ import pytest
 from msgspec.structs import replace
 
 from backends.clock import Clock
+from backends.errors import StoreUnavailable
 from backends.metered import MeteredStore
 from snapshots import journal
+from snapshots.disk import content
 from snapshots.errors import Damaged, FileError
 from snapshots.head import Keep
 from snapshots.history import History
 from snapshots.layout import new_id
 from snapshots.native import nodes, records, stored
-from snapshots.native.checkpoint import Snapshot
+from snapshots.native.checkpoint import Snapshot, fold_tree
 from snapshots.native.tree import TOP, Tree
 from snapshots.repository.packs import PackWriter
 from snapshots.upkeep.verify import Depth, verify
@@ -25,6 +28,7 @@ from tests.interop.test_gc import during_the_prune
 from tests.support import trees
 from tests.support.node import Node
 from tests.support.remotes import memory_remote
+from tests.support.waiting import until
 
 BIG = random.Random(1).randbytes(6 << 20)
 
@@ -277,3 +281,51 @@ def test_names_are_quoted_as_go_reads_them():
     for name in (*trees.ODD_NAMES, bytes(range(1, 47)), "\u2028\U0001f600".encode()):
         assert nodes.unquote(nodes.quote(name)) == name
     assert nodes.unquote(r"\a\t\u00e9\U0001f600\303\x80\"") == '\a\té😀À"'.encode()
+
+
+def test_saving_afresh_keeps_what_is_sound_of_the_journal(node):
+    trees.write(node.folder, {"folder/small": "flushed"})
+    flushed = node.save()
+    node.engine.distrust_history()
+    assert node.save().kind == "checkpoint"
+    assert node.catalog.find(flushed.id)
+
+
+def test_a_fold_that_already_landed_cannot_take_the_head_back(node):
+    trees.write(node.folder, {"folder/small": "1"})
+    folded = node.save()
+    node.checkpoint()
+    tree = node.restore_into(node.home / "out").tree
+    trees.write(node.folder, {"folder/small": "2"})
+    newest = node.save()
+    with pytest.raises(StoreUnavailable):
+        fold_tree(node.history, node.lease, tree, folded, None, lambda: None)
+    assert node.lease.head.commit.id == newest.id
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_hidden_mapping_is_followed_through_a_folders_rename(node, monkeypatch, closed):
+    monkeypatch.setattr(content, "mappings", set)
+    with (node.folder / "folder/small").open("r+b", buffering=0) as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+        file.write(b"0")
+        mapping[:1] = b"1"
+        until(lambda: node.save(thorough=True) is None and not node.engine._ledger.tip.doubted)
+        node.engine.distrust_history()
+        node.save()
+        mapping[:1] = b"2"
+        if closed:
+            mapping.close()
+            file.close()
+        (node.folder / "folder").rename(node.folder / "renamed")
+        node.save()
+        if not closed:
+            mapping[:1] = b"3"
+            node.save(thorough=True)
+        assert trees.describe(node.copy()) == trees.describe(node.folder)
+
+
+def test_changes_too_large_to_read_back_become_a_checkpoint(node, monkeypatch):
+    monkeypatch.setattr(journal, "LARGEST_MANIFEST", 1000)
+    trees.write(node.folder, {f"file{number}": "" for number in range(50)})
+    assert node.save().kind == "checkpoint"

@@ -127,7 +127,7 @@ class Pod:
         return os.environ | self.env | ours
 
     def start(self, *arguments, **settings):
-        command = [*self.wrapper, *RIDEALONG, *map(str, arguments)]
+        command = [*self.wrapper, *self._site.program, *map(str, arguments)]
         stem = self.home / f"{next(self._count)}-{arguments[0]}"
         process = Process(command, self.environment(**settings), stem)
         self._site.processes.append(process)
@@ -190,6 +190,7 @@ class Site:
             "verify_schedule": "off",
         }
         self.processes = []
+        self.program = RIDEALONG
 
     def pod(self, owner, **settings):
         return Pod(self, owner, settings)

@@ -1,0 +1,51 @@
+"""Flushes that wait for an answer. Any thread asks; the saving thread does the rest."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from backends.clock import Clock
+from backends.errors import RidealongError, StoreUnavailable
+from snapshots.errors import NotConsistent, Overtaken
+from snapshots.head import CommitRef
+
+_PASSING = (StoreUnavailable, NotConsistent, Overtaken)  # a flush tries again after these
+
+
+@dataclass(frozen=True)
+class Flush:
+    force: bool
+    afresh: bool
+    give_up_at: float
+    done: Future[CommitRef | None] = field(default_factory=Future)
+
+
+class Flushes:
+    def __init__(self, clock: Clock, patience_s: float) -> None:
+        self._clock = clock
+        self._patience_s = patience_s
+        self._asked: SimpleQueue[Flush] = SimpleQueue()
+        self.taken: list[Flush] = []  # only these were asked for before the save that follows
+
+    def ask(self, force: bool, afresh: bool) -> Future[CommitRef | None]:
+        flush = Flush(force, afresh, self._clock.monotonic() + self._patience_s)
+        self._asked.put(flush)
+        return flush.done
+
+    def take(self) -> bool:
+        """True if there were new ones."""
+        count = len(self.taken)
+        while not self._asked.empty():
+            self.taken.append(self._asked.get())
+        return len(self.taken) > count
+
+    def answer(self, commit: CommitRef | None, error: RidealongError | None) -> None:
+        waiting, now = [], self._clock.monotonic()
+        for flush in self.taken:
+            if error is None:
+                flush.done.set_result(commit)
+            elif isinstance(error, _PASSING) and now < flush.give_up_at:
+                waiting.append(flush)
+            else:
+                flush.done.set_exception(error)
+        self.taken = waiting

@@ -1,0 +1,67 @@
+"""Seeded schedules of crashes, pauses and faulty requests. `make soak` runs 10,000."""
+
+import os
+import random
+import secrets
+
+import pytest
+
+from snapshots import crypto, keys
+from snapshots.inventory import Inventory
+from snapshots.upkeep import collect
+from tests.simulation.protocol import KEYRING, THREADED, InlinePool, Simulation
+from tests.support.memory import MemoryStore
+
+SCHEDULES, SLICES = int(os.environ.get("SCHEDULES", 100)), 4
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    for module in THREADED:
+        monkeypatch.setattr(f"{module}.ThreadPoolExecutor", InlinePool)
+    monkeypatch.setattr(keys, "throwaway", lambda *_: ("", KEYRING))
+
+    def run(seed, *arguments):
+        entropy = random.Random(seed)  # ids and nonces too, so that a failure can be replayed
+        monkeypatch.setattr(secrets, "token_hex", lambda size: entropy.randbytes(size).hex())
+        monkeypatch.setattr(crypto, "urandom", entropy.randbytes)
+        simulation = Simulation(seed, *arguments)
+        try:
+            simulation.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        return simulation.commits
+
+    return run
+
+
+@pytest.mark.parametrize("part", range(SLICES))
+def test_no_schedule_loses_a_commit_or_admits_a_former_owner(simulate, part):
+    seeds = range(part, SCHEDULES, SLICES)
+    assert sum(map(simulate, seeds)) > len(seeds)
+
+
+def test_it_fails_without_the_fence(simulate):
+    class Unfenced(MemoryStore):
+        def swap(self, key, data, version, hurried=False):
+            return super().swap(key, data, version and self.get_versioned(key).version)
+
+    with pytest.raises(AssertionError, match=r"former owner|was lost"):
+        for seed in range(200):
+            simulate(seed, Unfenced)
+
+
+def test_it_fails_if_the_listing_comes_after_the_swap(simulate, monkeypatch):
+    class Lazy:
+        def __init__(self, remote):
+            self._remote, self._taken = remote, None
+
+        def __getattr__(self, name):
+            self._taken = self._taken or Inventory.take(self._remote)
+            return getattr(self._taken, name)
+
+    monkeypatch.setattr(collect, "Inventory", type("Late", (), {"take": Lazy}))
+    with pytest.raises(AssertionError, match=r"not restorable|found damage"):
+        for seed in range(5000):
+            simulate(seed)
