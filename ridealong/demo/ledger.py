@@ -40,7 +40,9 @@ def main(folder: Path, author: str) -> None:
         db.execute("pragma wal_autocheckpoint=0")
         db.execute("create table if not exists ledger(id integer primary key, author, payload)")
         number = db.execute("select count(*) from ledger").fetchone()[0]
-        while not signal.sigtimedwait([signal.SIGTERM], _PERIOD_S):
+        # Not sigtimedwait: if a pause outlasts its timeout, Python can report a false signal.
+        while signal.SIGTERM not in signal.sigpending():
+            time.sleep(_PERIOD_S)
             number += 1
             row = (number, author, _payload(number, author))
             db.execute("insert into ledger values (?, ?, ?)", row)

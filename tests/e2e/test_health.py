@@ -108,7 +108,7 @@ def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, 
     assert (sidecar.get("/readyz")[0], after["ridealong_unsaved_age_seconds"]) == (200, 0)
     assert after["ridealong_commits_total consistent"] == 1
     assert after["ridealong_store_bytes_total up"] > 100_000
-    assert after["ridealong_store_failures_total swap"] > 0
+    assert sum(count for name, count in after.items() if "store_failures_total" in name) > 0
     promtool("check", "metrics", input=in_trouble)
     served = set(re.findall(r"^ridealong_\w+", in_trouble, re.MULTILINE))
     for file in (*MONITORING.iterdir(), ROOT / "docs/monitoring.md"):

@@ -6,6 +6,7 @@ import pty
 import shlex
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from backends.errors import BadSettings
 from snapshots.errors import LeaseHeld, NameTaken, NoHistory, NoSuchSnapshot, WrongPassword
@@ -137,8 +138,8 @@ def test_destroy_asks_waits_for_the_owner_and_pages_through_everything(site):
 
     history = f"pre/{NAME}/history-{site.head()['history']}"
     before = pod.json("names")["names"][0]["bytes"]
-    for number in range(1010):
-        site.put(f"{history}/restic/index/{number:064x}", b"x")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: site.put(f"{history}/restic/index/{n:064x}", b"x"), range(1010)))
     assert pod.json("names")["names"][0]["bytes"] == before + 1010
     assert pod.json("gc")["deleted_bytes"] == 1010
     assert destroy_on_a_terminal(pod, NAME).returncode == 0

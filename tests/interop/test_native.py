@@ -19,7 +19,7 @@ from snapshots.errors import Damaged, FileError
 from snapshots.head import Keep
 from snapshots.history import History
 from snapshots.layout import new_id
-from snapshots.native import nodes, records, stored
+from snapshots.native import nodes, records, stored, workers
 from snapshots.native.checkpoint import Snapshot, fold_tree
 from snapshots.native.tree import TOP, Tree
 from snapshots.repository.packs import PackWriter
@@ -106,14 +106,17 @@ def test_appends_do_not_leave_a_trail_of_tiny_chunks(node):
     assert len(records.chunk_ids(record)) <= 8
 
 
-def test_a_large_change_goes_through_helpers_into_a_checkpoint(node):
+def test_a_large_change_goes_through_helpers_into_a_checkpoint(node, monkeypatch):
+    helpers, start = [], workers._start
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(workers, "_start", lambda: helpers.append(child := start()) or child)
     trees.write(node.folder, {"small": "first"})
     node.save()
     trees.write(node.folder, {"huge": random.Random(2).randbytes(40 << 20)})
     assert (node.save().kind, node.lease.head.journal) == ("checkpoint", ())
     assert trees.describe(node.copy()) == trees.describe(node.folder)
     node.stock_restic("check", "--read-data")
-    assert not Path(f"/proc/self/task/{threading.get_native_id()}/children").read_text()
+    assert {helper.poll() is not None for helper in helpers} == {True}
 
 
 def test_an_overflow_of_events_loses_nothing(node):
