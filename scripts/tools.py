@@ -40,6 +40,8 @@ KNOWN = {
     "litestream": Tool("litestream", "version", r"(\d+)\.(\d+)\.(\d+)", (0, 5)),
     "redis-server": Tool("redis-server", "--version", r"v=(\d+)\.(\d+)", (7, 0)),
     "pg_amcheck": Tool("postgresql", "--version", r"PostgreSQL\) (\d+)", (14,)),
+    "gitea": Tool("gitea", "--version", r"[Gg]itea version (\d+)\.(\d+)", (1, 22)),
+    "helm": Tool("kubernetes-helm", "version", r'Version:"v(\d+)\.(\d+)', (3, 14)),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",

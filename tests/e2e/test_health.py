@@ -54,7 +54,8 @@ def test_each_fault_of_a_volume_is_a_condition_until_it_passes(site):
     pod.wrapper = in_own_mounts(f"mount -t tmpfs -o size=4m,nr_inodes=100 small {volume}")
     orders = pod.home / "orders"
     os.mkfifo(orders)
-    app = f'V={volume}; touch $V/file; while read -r line < {orders}; do eval "$line"; done'
+    # Opened for writing too, so that the loop never meets the pipe's end.
+    app = f'V={volume}; touch $V/file; while read -r line; do eval "$line"; done <> {orders}'
     running = pod.start("run", "sh", "-c", app, volumes=volume).until_ready()
 
     def kinds():
