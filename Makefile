@@ -38,13 +38,13 @@ cluster-test:
 
 soak:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio git redis-server pg_amcheck
+	@.venv/bin/python scripts/tools.py restic minio git redis-server pg_amcheck gitea
 	SOAK=1 SCHEDULES=10000 FUZZ_ROUNDS=20000 SEEDS=100 $(RUN) pytest -n 2 -rP --timeout=7200 \
 		tests/soak tests/simulation tests/interop/test_fuzz.py tests/interop/test_native_properties.py $(ARGS)
 
 bench:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio litestream
+	@.venv/bin/python scripts/tools.py restic minio litestream pg_amcheck
 	@$(RUN) python -m benchmarks $(ARGS)
 
 lint:

@@ -1,9 +1,10 @@
-"""python -m benchmarks [speed] [slow] [load] [scale]: the tables of docs/performance.md."""
+"""python -m benchmarks [speed] [slow] [load] [pauses] [scale]: see docs/performance.md."""
 
 import sys
 from pathlib import Path
+from statistics import mean
 
-from benchmarks import load, speed
+from benchmarks import load, pauses, speed
 from benchmarks.chart import draw
 from tests.conftest import pytest_configure as keep_off_real_accounts
 
@@ -98,6 +99,24 @@ def under_load():
         )
 
 
+def cost_to_apps():
+    heading("`WINDOW=1s`", "Commits", "Consistent", "Pauses", "Median", "p99", "Longest")
+    for name, app in pauses.APPS.items():
+        labels, lengths = pauses.lengths(app)
+        shares = (f"{lengths[int(q * (len(lengths) - 1))] * 1000:.0f} ms" for q in (0.5, 0.99, 1))
+        row(name, len(labels), labels.count("consistent"), len(lengths), *shares)
+    heading("Default window, flat out", "Alone", "Protected", "Change", "Consistent", "Pauses")
+    for name, app in pauses.APPS.items():
+        alone, protected, labels, lengths = pauses.throughput(app)
+        row(
+            name,
+            *(f"{mean(r):,.0f}/s ({min(r):,.0f} to {max(r):,.0f})" for r in (alone, protected)),
+            f"{mean(protected) / mean(alone) - 1:+.1%}",
+            f"{labels.count('consistent')} of {len(labels)}",
+            f"{len(lengths)}, up to {max(lengths, default=0) * 1000:.0f} ms",
+        )
+
+
 def at_scale():
     sizes(
         (shape, speed.measure(shape, peer=False))
@@ -109,6 +128,7 @@ PARTS = {
     "speed": lambda: beside_restic(False),
     "slow": lambda: beside_restic(True),
     "load": under_load,
+    "pauses": cost_to_apps,
     "scale": at_scale,
 }
 

@@ -80,13 +80,7 @@ class Protector:
         self._conditions = Conditions(self._clock)
         self._tenure = Tenure(config, remote, state)
         self._exposure = Exposure(self._clock.monotonic())
-        self._freezer = Freezer(
-            app,
-            state.path,
-            self._clock,
-            config.max_pause_s,
-            lambda s: self.metrics.pauses.observe(s),
-        )
+        self._freezer = Freezer(app, state.path, self._clock, config.max_pause_s, self._on_pause)
         self._app = app
         self._hooks = Hooks(hooks, state.path, self._conditions)
         self._let_go = threading.Event()
@@ -128,6 +122,10 @@ class Protector:
     def _on_change(self) -> None:
         if self._exposure.touch(self._clock.monotonic()):
             self._wake.set()
+
+    def _on_pause(self, seconds: float) -> None:
+        self.metrics.pauses.observe(seconds)
+        log.debug("Paused the app for %.4f s.", seconds)
 
     def _why_no_pause(self) -> str | None:
         if self._config.consistency == "off":

@@ -16,7 +16,9 @@ from pathlib import Path
 from tests.support.pods import as_user
 
 NOBODY = as_user(65534)  # PostgreSQL refuses to be root
-GIT = "export GIT_CONFIG_GLOBAL=/dev/null GIT_{AUTHOR,COMMITTER}_{NAME,EMAIL}=test"
+# A home of the test's own, since Git reads its settings there and Gitea replaces them.
+GIT = """unset XDG_CONFIG_HOME GIT_CONFIG_GLOBAL
+export HOME=$(dirname $PWD) GIT_{AUTHOR,COMMITTER}_{NAME,EMAIL}=test"""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class App:
     load: str  # it makes ../ready once there is something to judge
     judge: Callable[[Path], None]
     volumes: tuple[str, ...] = ()
+    share: float = 1  # of the usual number of snapshots
 
 
 def shell(script, folder):
@@ -159,6 +162,55 @@ def judge_postgresql(folder):
     assert (len(sums), len(set(sums))) == (4, 1), sums
 
 
+# Each round commits a file and then opens an issue, which ties the repository to the database.
+GITEA = f"""{GIT}
+export GITEA_WORK_DIR=$PWD
+mkdir -p custom/conf; cat > custom/conf/app.ini <<END
+[server]
+PROTOCOL = http+unix
+HTTP_ADDR = $HOME/socket
+DISABLE_SSH = true
+OFFLINE_MODE = true
+[database]
+DB_TYPE = sqlite3
+[security]
+INSTALL_LOCK = true
+[cron.update_checker]
+ENABLED = false
+[log]
+LEVEL = Error
+END
+gitea migrate
+token=$(gitea admin user create --username test --email test@example.invalid --random-password \
+  --must-change-password=false --access-token | sed -n 's/.*token.* //p')
+gitea web &
+ask() {{
+  curl -fsS --unix-socket $HOME/socket -H "Authorization: token $token" -o /dev/null \
+    -H 'Content-Type: application/json' http://localhost/api/v1/$1 -d "$2"
+}}
+until ask user/repos '{{"name": "work", "auto_init": true}}'; do sleep 0.2; done
+for ((n = 1; ; n++)); do
+  ask repos/test/work/contents/$n '{{"content": "'$(head -c 900 /dev/urandom | base64 -w0)'"}}'
+  ask repos/test/work/issues '{{"title": "'$n'"}}'
+  touch ../ready
+done
+"""
+JUDGE_GITEA = f"""{GIT}
+export GITEA_WORK_DIR=$PWD
+sed -i '/^WORK_PATH/d' custom/conf/app.ini
+gitea doctor check --run check-db-version --run check-db-consistency >&2
+cd data/gitea-repositories/test/work.git; git fsck --full --strict >&2; git rev-list --count HEAD
+"""
+
+
+def judge_gitea(folder):
+    with closing(sqlite3.connect(folder / "data/gitea.db")) as db:
+        assert db.execute("pragma integrity_check").fetchall() == [("ok",)]
+        [(issues,)] = db.execute("select count(*) from issue")
+    files = int(shell(JUDGE_GITEA, folder)) - 1
+    assert 0 < issues <= files <= issues + 1
+
+
 APPS = {
     "sqlite-wal": App(python(BANK % "wal"), judge_bank),
     "sqlite-rollback": App(python(BANK % "delete"), judge_bank),
@@ -166,4 +218,5 @@ APPS = {
     "git": App(PUSHES, judge_git),
     "redis": App(beside("redis-server", REDIS), judge_redis),
     "postgresql": App(postgresql(PGBENCH), judge_postgresql, ("db", "wal")),
+    "gitea": App(GITEA, judge_gitea, share=0.3),
 }

@@ -1,5 +1,6 @@
 """Snapshots of real apps under load, each restored and judged. `make soak` takes 100 of each."""
 
+import math
 import os
 import shutil
 import sqlite3
@@ -43,7 +44,7 @@ def verdicts(site, name, **settings):
 @pytest.mark.parametrize("name", APPS if FULL else ["sqlite-wal", "lmdb", "git"])
 def test_no_snapshot_is_torn(site, name):
     labels, found = Counter(), verdicts(site, name, consistency="strict", store_timeout="5m")
-    for _ in range(SNAPSHOTS):
+    for _ in range(math.ceil(SNAPSHOTS * APPS[name].share)):
         label, error = next(found)
         assert error is None
         labels[label] += 1
