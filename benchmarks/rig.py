@@ -43,6 +43,12 @@ def stock(site, node, *arguments):
     subprocess.run(command, env=env, check=True, capture_output=True)
 
 
+def warm(folder):
+    """Or whichever tool reads it first may have to wait for the disk."""
+    command = ["find", folder, "-type", "f", "-exec", "cat", "{}", "+"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+
 def seconds(work):
     os.sync()
     started = time.perf_counter()

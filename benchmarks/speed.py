@@ -17,6 +17,7 @@ from benchmarks.rig import (
     seconds,
     site_on_minio,
     stock,
+    warm,
 )
 from tests.support.waiting import until
 
@@ -49,7 +50,11 @@ def measure(shape, slow=False, peer=True):
                 finish(process)
             found[f"{name} MiB"] = gauge.peak
 
-        found["first"] = seconds(lambda: start(old, "first")), theirs(old, "backup", old.data)
+        warm(old.data)
+        ours = seconds(lambda: start(old, "first"))
+        if peer:
+            warm(old.data)
+        found["first"] = ours, theirs(old, "backup", old.data)
 
         sidecar = old.sidecar(window="1s")
         until(lambda: sidecar.status()["state"] == "saved")

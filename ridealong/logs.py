@@ -40,6 +40,7 @@ class _Handler(logging.Handler):
 def set_up(level: str) -> None:
     # Only our own loggers are heard: at debug level the SDKs print credentials.
     logging.getLogger().handlers = [logging.NullHandler()]
+    logging.captureWarnings(True)  # or a library's warning would break the JSON lines
     for name in _OURS:
         logger = logging.getLogger(name)
         logger.handlers = [_Handler()]

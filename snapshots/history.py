@@ -17,9 +17,10 @@ from snapshots import journal, keys
 from snapshots.catalog import Catalog, Commit, merge
 from snapshots.errors import Damaged, Fenced, Overtaken
 from snapshots.head import Head, Totals
-from snapshots.journal import Entry, Journal, Sealed
+from snapshots.journal import Entry, Journal
 from snapshots.lease import Lease
 from snapshots.remote import Remote
+from snapshots.repository.blobs import Sealed
 from snapshots.restic.transaction import Transaction
 
 log = logging.getLogger(__name__)

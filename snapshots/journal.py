@@ -15,6 +15,7 @@ from snapshots.errors import Damaged
 from snapshots.head import Id
 from snapshots.remote import Remote
 from snapshots.repository import blobs
+from snapshots.repository.blobs import Sealed
 
 BLOB = struct.Struct("<32sII")  # id, sealed length, and plain length if it is compressed
 LARGEST_MANIFEST = 64 << 20
@@ -22,7 +23,6 @@ _LENGTH = struct.Struct("<I")
 _FIRST_READ = 32 << 10
 
 Count = Annotated[int, Meta(ge=0)]
-Sealed = tuple[bytes, bytes, int]  # a blob's id, its sealed bytes, its plain length if compressed
 
 
 class Splice(Struct, frozen=True, array_like=True, gc=False):

@@ -77,17 +77,17 @@ class Lease:
     @classmethod
     def take(cls, remote: Remote, old: Seen | None, claim: Claim) -> "Lease | None":
         """None if someone else changed the head first."""
-        new = taken_over(old.head if old else None, claim)
-        seen = remote.swap_head(old, new, remote.patience_s)
-        if seen is None or seen.head.nonce != new.nonce:
-            return None
-        return cls(remote, seen, new.history, new.epoch)
+        return cls._swap_in(remote, old, taken_over(old.head if old else None, claim))
 
     @classmethod
     def borrow(cls, remote: Remote, old: Seen) -> "Lease | None":
         """An epoch of our own under a released lease, so that a pod never waits for us."""
         terms = replace(old.head.lease, released=True)
         new = replace(old.head, epoch=old.head.epoch + 1, lease=terms, nonce=new_id())
+        return cls._swap_in(remote, old, new)
+
+    @classmethod
+    def _swap_in(cls, remote: Remote, old: Seen | None, new: Head) -> "Lease | None":
         seen = remote.swap_head(old, new, remote.patience_s)
         if seen is None or seen.head.nonce != new.nonce:
             return None

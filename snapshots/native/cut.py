@@ -6,7 +6,7 @@ is paused.
 """
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from snapshots.native.chunker import Chunker
 from snapshots.native.mappings import Mappings
 from snapshots.native.reading import describe, read_file
 from snapshots.native.records import Record
-from snapshots.native.sink import Sink, StagingFull
+from snapshots.native.sink import SMALL_FILE, Sink, StagingFull
 from snapshots.native.tree import MOST_ENTRIES, Draft, Tree
 from snapshots.native.walk import Disk, Look
 from snapshots.pausing import CannotPause, Pauser
@@ -176,6 +176,7 @@ class Cut:
         clock = self._eyes.clock
         chunker = Chunker(seed, sink.add, lambda size: self._on_read(size))
         self._on_read, chunker.resend = on_read, resend
+        self._read_new(seed, sink)
         self._read(chunker)
         sink.drain()
         give_up_at = clock.monotonic() + budget_s
@@ -239,13 +240,40 @@ class Cut:
         sink.drain()
         return done
 
+    def _check_room(self, keys: Collection[Key]) -> None:
+        count = sum(entries for entries, _ in self.draft.totals.values())
+        if count + len(keys) > MOST_ENTRIES < count + sum(not self.draft.get(key) for key in keys):
+            raise FileError(f"The volumes hold over {MOST_ENTRIES:,} entries. Exclude some.")
+
+    def _read_new(self, seed: int, sink: Sink) -> None:
+        """Small files with nothing to be compared to, which helpers can read by themselves."""
+        look, draft, path = self._look, self.draft, self._eyes.disk.path
+        if look.donors:
+            return
+        self._check_room(look.differing)
+
+        def is_new(key: Key) -> bool:
+            folder, _, name = key.rpartition(b"/")
+            return (siblings := draft.children(folder)) is not None and name not in siblings
+
+        def take(key: Key, read: tuple[bytes, bool] | None) -> None:
+            if read:
+                self._on_read(look.differing.pop(key))
+                self._note_file(key, None, *read)
+                draft.put(key, read[0])
+
+        files = (
+            (key, path(key), size)
+            for key in list(look.differing)
+            if (size := look.differing[key]) <= SMALL_FILE and key not in look.kinds and is_new(key)
+        )
+        sink.add_files(seed, files, take)
+
     def _read(self, chunker: Chunker) -> None:
         """What it has done is struck off the look, so after a failure the rest is still to do."""
         look = self._look
         todo = [*look.differing, *(look.suspects - look.differing.keys())]
-        count = sum(entries for entries, _ in self.draft.totals.values())
-        if count + len(todo) > MOST_ENTRIES < count + sum(not self.draft.get(key) for key in todo):
-            raise FileError(f"The volumes hold over {MOST_ENTRIES:,} entries. Exclude some.")
+        self._check_room(todo)
         for index, key in enumerate(todo):
             try:
                 self._read_one(key, look, chunker)
@@ -280,17 +308,20 @@ class Cut:
                 if (found := disk.stat(key)) and stat.S_IFMT(found.st_mode) == look.kinds[key]:
                     record = describe(path, found)
         elif read := read_file(path, chunker, donor):
-            record, racy = read
-            (self.doubted.add if racy else self.doubted.discard)(key)
-            self._eyes.mappings.note(key, record)
-            flags = self._events.keys.get(key, 0)
-            if records.inode(record) in self._open_inodes and not flags & inotify.CLOSED:
-                self.held_open.add(key)
-            silent = not flags & (inotify.MODIFIED | inotify.CLOSED)
-            in_place = old is not None and records.inode(old) == records.inode(record)
-            if silent and in_place and records.looks(old or b"") != records.looks(record):
-                self.held_open.add(key)
+            record = read[0]
+            self._note_file(key, old, *read)
         if record is None:
             self._again[key] = inotify.TOUCHED
         elif record != old:
             draft.put(key, record)
+
+    def _note_file(self, key: Key, old: Record | None, record: Record, racy: bool) -> None:
+        (self.doubted.add if racy else self.doubted.discard)(key)
+        self._eyes.mappings.note(key, record)
+        flags = self._events.keys.get(key, 0)
+        if records.inode(record) in self._open_inodes and not flags & inotify.CLOSED:
+            self.held_open.add(key)
+        silent = not flags & (inotify.MODIFIED | inotify.CLOSED)
+        in_place = old is not None and records.inode(old) == records.inode(record)
+        if silent and in_place and records.looks(old or b"") != records.looks(record):
+            self.held_open.add(key)

@@ -62,6 +62,10 @@ class _Tree(Struct):
     nodes: list[Node] | None = None
 
 
+class SnapshotFile(Struct):
+    tree: str
+
+
 _decoder = msgspec.json.Decoder(_Tree)
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from snapshots.native import records
@@ -15,6 +16,7 @@ _BLOCK = 4096
 _RUN_BYTES = 1 << 20
 _ZEROS = bytes(_BLOCK)
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_US = os.geteuid(), os.getegid()
 _FOR_ANY_USER = (b"user.", b"system.posix_acl_")
 
 
@@ -36,11 +38,11 @@ def make_folder(path: bytes) -> None:
             os.mkdir(path, 0o700)
 
 
-def open_new(path: bytes) -> int:
+def open_new(path: bytes, mode: int = 0o600) -> int:
     try:
-        return os.open(path, _NEW_FILE, 0o600)
+        return os.open(path, _NEW_FILE, mode)
     except FileExistsError:
-        return anew(path, lambda: os.open(path, _NEW_FILE, 0o600))
+        return anew(path, partial(os.open, path, _NEW_FILE, mode))
 
 
 def write_sparsely(path: bytes, fd: int, data: bytes, offset: int) -> bool:
@@ -87,11 +89,22 @@ class Appender:
 
 
 def create_file(path: bytes, record: Record, content: bytes) -> tuple[bytes, bool]:
-    fd = open_new(path)
+    """Most files come out right as they are made, which halves the calls."""
+    mode, uid, gid, _, _, _, mtime_s, mtime_ns, _, extras = records.START.unpack_from(record)
+    plain = not (extras or mode & 0o7000) and (uid, gid) == _US
+    fd = open_new(path, mode & 0o777 if plain else 0o600)
     try:
-        if content and write_sparsely(path, fd, content, 0):
+        written = os.write(fd, content) if len(content) < _BLOCK else 0
+        if written < len(content) and write_sparsely(path, fd, content, 0):
             os.ftruncate(fd, len(content))
+        if plain:
+            mtime = mtime_s * 1_000_000_000 + mtime_ns
+            os.utime(fd, ns=(mtime, mtime))
+            if (found := os.fstat(fd))[0] == mode and found[4:6] == _US:
+                return records.signature(found), True
         return dress(path, record, fd)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(fd)
 

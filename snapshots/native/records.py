@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 SIGNATURE = struct.Struct("<IIIIQQqIq")
+START = struct.Struct(SIGNATURE.format + "I")  # and the length of the extras
 CHUNK = struct.Struct("<32sI16s")  # SHA-256, length, fast hash
 MOST_CHUNKS = 1 << 26
 NO_FAST_HASH = bytes(16)

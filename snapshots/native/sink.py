@@ -1,17 +1,23 @@
 """Where a commit's new chunks go: into memory while they would fit a journal object, else packs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 from snapshots.crypto import Key
-from snapshots.journal import Sealed
 from snapshots.native import jobs
 from snapshots.native.workers import Workers
+from snapshots.repository.blobs import Sealed
 from snapshots.repository.packs import PackWriter
 
+T = TypeVar("T")
+
+SMALL_FILE = 256 << 10
 JOURNAL_BYTES = 8 << 20
 STAGING_BYTES = 64 << 20
 _BATCH_BYTES = 1 << 20
+_FILE_COST = 1 << 10
 _INLINE_BYTES = 24 << 20
 _REMEMBERED = 50_000  # ids, against sending a chunk twice
 
@@ -26,7 +32,7 @@ class Sink:
     def __init__(self, master: Key, open_packs: Callable[[], PackWriter]) -> None:
         self._master = master
         self._open_packs = open_packs
-        self._workers: Workers[_Slots, list[Sealed]] = Workers(jobs.seal, _INLINE_BYTES)
+        self._workers = Workers(_INLINE_BYTES)
         self._data = bytearray()
         self._lengths: list[int] = []
         self._slots: _Slots = []
@@ -51,6 +57,35 @@ class Sink:
             elif len(self._data) > STAGING_BYTES:
                 raise StagingFull
 
+    def add_files(
+        self,
+        seed: int,
+        files: Iterable[tuple[T, bytes, int]],
+        take: Callable[[T, tuple[bytes, bool] | None], None],
+    ) -> None:
+        """Have small files read whole, by helpers if they are many. Each is a label, a path and
+        a size. `take` gets the label with what `read_file` gave, or None if that needs a look.
+        """
+
+        def hand_over(labels: list[T], done: jobs.Read) -> None:
+            self._keep(done[1])
+            for label, read in zip(labels, done[0], strict=True):
+                take(label, read)
+
+        pending = iter(files)
+        while True:
+            labels, paths, weight = [], [], 0
+            for label, path, size in pending:
+                labels.append(label)
+                paths.append(path)
+                if (weight := weight + size + _FILE_COST) >= _BATCH_BYTES:
+                    break
+            if not paths:
+                break
+            job = partial(jobs.read_new, self._master, seed, paths, 2 * _BATCH_BYTES)
+            self._workers.submit(job, weight, partial(hand_over, labels))
+        self._workers.drain()
+
     @contextmanager
     def staging(self) -> Iterator[None]:
         """Chunks are only copied meanwhile: no hashing, and no call to the store."""
@@ -63,8 +98,7 @@ class Sink:
     def drain(self) -> None:
         if self._slots:
             self._send()
-        for slots, sealed in self._workers.drain():
-            self._take(slots, sealed)
+        self._workers.drain()
 
     def packs(self) -> PackWriter:
         """From now on this commit is a checkpoint."""
@@ -81,15 +115,19 @@ class Sink:
     def _send(self) -> None:
         data, lengths, slots = self._data, self._lengths, self._slots
         self._data, self._lengths, self._slots = bytearray(), [], []
-        for done in self._workers.submit(slots, len(data), self._master, data, lengths):
-            self._take(*done)
+        job = partial(jobs.seal, self._master, data, lengths)
+        self._workers.submit(job, len(data), partial(self._fill_in, slots))
 
-    def _take(self, slots: _Slots, results: list[Sealed]) -> None:
+    def _fill_in(self, slots: _Slots, results: list[Sealed]) -> None:
+        for (record, at), (blob_id, _, _) in zip(slots, results, strict=True):
+            record[at : at + len(blob_id)] = blob_id
+        self._keep(results)
+
+    def _keep(self, results: list[Sealed]) -> None:
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
-        for (record, at), result in zip(slots, results, strict=True):
+        for result in results:
             blob_id, sealed, plain = result
-            record[at : at + len(blob_id)] = blob_id
             if blob_id in self._seen:
                 continue
             self._seen.add(blob_id)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from msgspec import Struct
-
 from snapshots import journal
 from snapshots.catalog import Commit
 from snapshots.disk.scan import Key
@@ -20,10 +18,6 @@ from snapshots.repository.packs import Pack, open_index
 from snapshots.restic.transaction import Transaction
 
 MALFORMED = (ValueError, OverflowError, RecursionError, struct.error)
-
-
-class _Snapshot(Struct):
-    tree: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ def load(transaction: Transaction, chain: Journal, check: Callable[[], None]) ->
     try:
         trees = Locator(transaction, check)
         trees.add_packs(packs(), "tree", None)
-        root = transaction.read("snapshots", snapshot, _Snapshot).tree
+        root = transaction.read("snapshots", snapshot, nodes.SnapshotFile).tree
         folders, ids = _read_trees(trees, bytes.fromhex(root), base)
         locator = Locator(transaction, check)
         wanted = {b for f in folders.values() for r in f.values() for b in records.chunk_ids(r)}

@@ -18,7 +18,6 @@ from snapshots.disk.scan import Key
 from snapshots.errors import FileError, from_os_error, shown
 from snapshots.native import jobs, nodes, placing, records
 from snapshots.native.jobs import Placed, Wanted
-from snapshots.native.locator import Piece
 from snapshots.native.records import CHUNK, SIGNATURE
 from snapshots.native.stored import Stored
 from snapshots.native.tree import TOP, Folder, join
@@ -170,23 +169,21 @@ class _Unpacking:
 
     def _fill(self, advance: Advance) -> None:
         helped = self._size + self._files * _FILE_COST > _HELP_FROM
-        workers: Workers[Piece, list[Placed]] = Workers(jobs.place, 0 if helped else 1 << 62)
+        workers = Workers(0 if helped else 1 << 62)
         master, locator, done = self._source.transaction.master, self._source.locator, 0
 
-        def results() -> Iterator[tuple[Piece, list[Placed]]]:
-            for piece in locator.fetch(self._places):
-                wanted = [self._wanted(*blob) for blob in piece.blobs]
-                light = Piece(piece.source, b"", piece.blobs)
-                yield from workers.submit(
-                    light, 1, master, self._seed, piece.source, piece.data, wanted
-                )
-            yield from workers.drain()
+        def take(source: int, ids: list[bytes], placed: list[Placed]) -> None:
+            nonlocal done
+            for blob_id, result in zip(ids, placed, strict=True):
+                done += self._note(source, blob_id, *result)
+            advance(done)
 
         try:
-            for piece, placed in results():
-                for (blob_id, *_), result in zip(piece.blobs, placed, strict=True):
-                    done += self._note(piece, blob_id, *result)
-                advance(done)
+            for piece in locator.fetch(self._places):
+                wanted = [self._wanted(*blob) for blob in piece.blobs]
+                job = partial(jobs.place, master, self._seed, piece.source, piece.data, wanted)
+                workers.submit(job, 1, partial(take, piece.source, [blob[0] for blob in wanted]))
+            workers.drain()
         except jobs.BadBlob as error:
             raise locator.damage(error.args[1], error.args[0]) from None
         finally:
@@ -203,7 +200,7 @@ class _Unpacking:
 
     def _note(
         self,
-        piece: Piece,
+        source: int,
         blob_id: bytes,
         fast: bytes,
         length: int,
@@ -220,7 +217,7 @@ class _Unpacking:
                 continue
             record, at = place[0].record, place[1]
             if CHUNK.unpack_from(record, at)[1] != length:
-                raise self._source.locator.damage(piece.source, "a chunk is not of its listed size")
+                raise self._source.locator.damage(source, "a chunk is not of its listed size")
             record[at : at + CHUNK.size] = entry
         return length * len(places)
 

@@ -8,17 +8,16 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from backends.errors import RidealongError
 from snapshots import linux
 
 T = TypeVar("T")
-C = TypeVar("C")
 
 _MOST = 4
 _PIPE_BYTES = 1 << 20
@@ -36,41 +35,36 @@ def cores() -> int:
     return count
 
 
-class Workers(Generic[C, T]):
-    """Runs `job` here until `inline_bytes` have passed, and in helpers from then on.
+class Workers:
+    """Runs jobs here until `inline_bytes` have passed, and in helpers from then on.
 
-    Results come back in order, each with its context, and only a few are ever outstanding.
+    Results are handed over in order, on the caller's thread, and only a few are ever outstanding.
     """
 
-    def __init__(self, job: Callable[..., T], inline_bytes: int) -> None:
-        self._job = job
+    def __init__(self, inline_bytes: int) -> None:
         self._inline_left = inline_bytes
         self._count = 0
         self._threads: ThreadPoolExecutor | None = None
         self._local = threading.local()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._waiting: deque[tuple[C, Future[T]]] = deque()
+        self._waiting: deque[tuple[Callable[[Any], None], Future[Any]]] = deque()
 
-    def submit(self, context: C, weight: int, *arguments: Any) -> Iterator[tuple[C, T]]:
-        """Must be iterated. Gives whatever has to be taken before more is submitted."""
+    def submit(self, job: Callable[[], T], weight: int, take: Callable[[T], None]) -> None:
+        """`job` is pickled."""
         self._inline_left -= weight
         if self._inline_left < 0 and not self._count:
             self._count = cores()
             self._threads = ThreadPoolExecutor(self._count) if self._count > 1 else None
         if self._threads is None:
-            yield context, self._job(*arguments)
+            take(job())
             return
-        self._waiting.append((context, self._threads.submit(self._remotely, arguments)))
-        while self._waiting and (
-            len(self._waiting) > 2 * self._count or self._waiting[0][1].done()
-        ):
-            context, future = self._waiting.popleft()
-            yield context, future.result()
+        self._waiting.append((take, self._threads.submit(self._remotely, job)))
+        self.drain(leaving=2 * self._count)
 
-    def drain(self) -> Iterator[tuple[C, T]]:
-        while self._waiting:
-            context, future = self._waiting.popleft()
-            yield context, future.result()
+    def drain(self, leaving: int = 0) -> None:
+        while self._waiting and (len(self._waiting) > leaving or self._waiting[0][1].done()):
+            take, future = self._waiting.popleft()
+            take(future.result())
 
     def close(self) -> None:
         for _, future in self._waiting:
@@ -83,13 +77,13 @@ class Workers(Generic[C, T]):
             with suppress(OSError), child:
                 child.kill()
 
-    def _remotely(self, arguments: tuple[Any, ...]) -> T:
+    def _remotely(self, job: Callable[[], T]) -> T:
         if not hasattr(self._local, "child"):
             self._local.child = _start()
             self._children.append(self._local.child)
         child = self._local.child
         try:
-            pickle.dump((self._job, arguments), child.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(job, child.stdin, pickle.HIGHEST_PROTOCOL)
             child.stdin.flush()
             result: T
             failure, result = pickle.load(child.stdout)

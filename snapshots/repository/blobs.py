@@ -9,6 +9,7 @@ import zstandard
 from snapshots.crypto import Buffer, Key
 
 Kind = Literal["data", "tree"]
+Sealed = tuple[bytes, bytes, int]  # a chunk's id, its sealed bytes, and its length if compressed
 
 _COMPRESSED_FILE = b"\x02"
 _LARGEST = 1 << 30  # of anything unpacked in memory

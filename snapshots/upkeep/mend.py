@@ -9,14 +9,13 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from snapshots import keys
 from snapshots.catalog import Catalog, merge
 from snapshots.errors import Damaged
 from snapshots.lease import Lease
+from snapshots.native.nodes import SnapshotFile, decode_tree
 from snapshots.repository import blobs
 from snapshots.repository.packs import Blob, Pack, PackWriter, read_header, read_index
 from snapshots.restic.transaction import Transaction
@@ -103,19 +102,6 @@ def _salvage(worker: Worker, lease: Lease) -> None:
     history.discard(transaction.key("index", name) for name in dropped)
 
 
-class _Snapshot(Struct):
-    tree: str
-
-
-class _Node(Struct):
-    content: list[str] | None = None
-    subtree: str | None = None
-
-
-class _Tree(Struct):
-    nodes: list[_Node] | None = None
-
-
 class _Wholeness:
     """Whether the index has every blob that a snapshot needs."""
 
@@ -132,7 +118,7 @@ class _Wholeness:
 
     def snapshot(self, name: str) -> bool:
         try:
-            root = self._transaction.read("snapshots", name, _Snapshot).tree
+            root = self._transaction.read("snapshots", name, SnapshotFile).tree
         except Damaged:
             return False
         pending: list[tuple[str, list[str] | None]] = [(root, None)]
@@ -158,7 +144,7 @@ class _Wholeness:
             plain = blobs.open_blob(
                 self._transaction.master, sealed, tree, blob.uncompressed_length
             )
-            nodes = msgspec.json.decode(plain, type=_Tree).nodes or []
+            nodes = decode_tree(plain)
         except (Damaged, ValueError):
             return None
         if not all(self._data.issuperset(node.content or ()) for node in nodes):

@@ -119,6 +119,33 @@ def test_a_large_change_goes_through_helpers_into_a_checkpoint(node, monkeypatch
     assert {helper.poll() is not None for helper in helpers} == {True}
 
 
+def test_helpers_read_many_small_files_and_leave_those_that_changed(node, monkeypatch):
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr("snapshots.native.sink._INLINE_BYTES", 0)
+    files = {f"many/{n}": BIG[n * 5000 :][: n * 100] for n in range(600)}
+    trees.write(node.folder, files)
+    assert node.engine.survey(node.history, node.lease, thorough=False, folder_times=True)
+    trees.write(node.folder, {"many/7": BIG[::-1]})
+    (node.folder / "many/8").unlink()
+    (node.folder / "many/9").unlink()
+    (node.folder / "many/9").symlink_to("7")
+    saved = node.engine.commit(node.history, node.lease, lambda head, _: head, promised=True)
+    assert saved.commit.consistency == "consistent"
+    assert trees.describe(node.copy()) == trees.describe(node.folder)
+    node.stock_restic("check", "--read-data")
+
+
+def test_the_umask_leaves_no_mark_on_a_restore(node):
+    (node.folder / "folder/small").chmod(0o666)
+    node.save()
+    usual = os.umask(0o077)
+    try:
+        copy = node.copy()
+    finally:
+        os.umask(usual)
+    assert trees.describe(copy) == trees.describe(node.folder)
+
+
 def test_an_overflow_of_events_loses_nothing(node):
     queue = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     with node.engine._watcher._lock:  # as if its thread were starved
