@@ -7,13 +7,14 @@ IMAGE ?= ridealong:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo image test cluster-test soak bench lint lock
+.PHONY: help demo image test cluster-test cluster-bench soak bench lint lock
 
 help:
 	@echo "make demo          show a volume surviving a move, a crash and a stale owner"
 	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
+	@echo "make cluster-bench measure the controller there, with 1,000 simulated pods"
 	@echo "make soak          run real apps, simulated schedules and faults at full length"
 	@echo "make bench         measure beside restic and Litestream; ARGS=speed for one part"
 	@echo "make lint          check style, types and the layering of imports"
@@ -33,8 +34,13 @@ test:
 
 cluster-test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic
+	@.venv/bin/python scripts/tools.py restic helm
 	.venv/bin/python -m tests.cluster.harness test $(ARGS)
+
+cluster-bench:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py helm
+	@.venv/bin/python -m tests.cluster.harness bench
 
 soak:
 	@$(PYTHON) scripts/environment.py run test

@@ -6,6 +6,7 @@ from statistics import mean
 
 from benchmarks import load, pauses, speed
 from benchmarks.chart import draw
+from benchmarks.tables import heading, row
 from tests.conftest import pytest_configure as keep_off_real_accounts
 
 CHART = Path(__file__).parent.parent / "docs" / "performance.svg"
@@ -19,21 +20,12 @@ WORK = {
 PRICES = {"put": 5e-6, "swap": 5e-6, "list": 5e-6, "get": 4e-7, "delete": 0}
 
 
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def heading(*titles):
-    print()
-    row(*titles)
-    row(*["---"] * len(titles))
-
-
 def beside_restic(slow):
     heading(
         "With 30 ms a request" if slow else "Work", "ridealong", "restic", "Times restic's speed"
     )
-    ratios, found = {}, {shape: speed.measure(shape, slow) for shape in ("tree", "db")}
+    rounds, ratios = 1 if slow else 3, {}
+    found = {shape: speed.measure(shape, slow, rounds=rounds) for shape in ("tree", "db")}
     for shape, measured in found.items():
         for key, work in WORK.items():
             ours, theirs = measured[key]

@@ -76,8 +76,11 @@ def lengths(app):
 
 
 def throughput(app):
-    """Runs alone and protected take turns, each on a database of its own."""
-    with site_on_minio() as site:
+    """Runs alone and protected take turns, each on a database of its own.
+
+    The store is in memory, since a real one would not share the app's disk.
+    """
+    with site_on_minio(store_in="/dev/shm") as site:
         bare, pod = site.pod("bare"), site.pod("pod", window=None, lease_ttl=None)
         for each in (bare, pod):
             app.fill(each.data)

@@ -23,10 +23,11 @@ class SlowLink(Proxy):
 
 
 @contextmanager
-def site_on_minio(slow=False):
+def site_on_minio(slow=False, store_in=None):
     with (
         tempfile.TemporaryDirectory(prefix="ridealong-bench-") as folder,
-        servers.run_minio(Path(folder)) as minio,
+        tempfile.TemporaryDirectory(prefix="ridealong-bench-", dir=store_in) as store,
+        servers.run_minio(Path(store)) as minio,
         closing(Site(Path(folder), minio, "s3")) as site,
         SlowLink(minio.endpoint) as link,
     ):
@@ -37,7 +38,7 @@ def site_on_minio(slow=False):
 
 def stock(site, node, *arguments):
     """Each node has a cache of its own, which starts empty."""
-    repository = f"s3:{site.env['AWS_ENDPOINT_URL']}/{site.bucket}/stock"
+    repository = f"s3:{site.env['AWS_ENDPOINT_URL']}/{site.bucket}/stock/{node.settings['name']}"
     env = os.environ | site.env | {"RESTIC_PASSWORD": PASSWORD, "RESTIC_REPOSITORY": repository}
     command = ["restic", "--cache-dir", node.home / "stock-cache", *arguments]
     subprocess.run(command, env=env, check=True, capture_output=True)
@@ -83,9 +84,9 @@ def family(pid):
     """Without the app that `run` starts."""
     found = [pid]
     for parent in found:
-        for listed in Path(f"/proc/{parent}/task").glob("*/children"):
-            with suppress(OSError):
-                if b"sidecar.keeper" not in Path(f"/proc/{parent}/cmdline").read_bytes():
+        with suppress(OSError):
+            if b"sidecar.keeper" not in Path(f"/proc/{parent}/cmdline").read_bytes():
+                for listed in Path(f"/proc/{parent}/task").glob("*/children"):
                     found += map(int, listed.read_text().split())
     return found
 

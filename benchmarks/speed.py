@@ -1,9 +1,9 @@
 """Saves and restores, beside stock restic."""
 
 import os
-import shutil
 import subprocess
 import time
+from functools import partial
 from statistics import median
 
 from benchmarks import data
@@ -31,30 +31,40 @@ SHAPES = {
 CHANGES = 3
 
 
-def measure(shape, slow=False, peer=True):
+def measure(shape, slow=False, peer=True, rounds=1):
     """Times are pairs: ours, and restic's if `peer`."""
     with site_on_minio(slow) as site:
-        old, new = site.pod("old"), site.pod("new")
-        file = SHAPES[shape](old.data)
+        file, found = SHAPES[shape](volume := site.pod("source").data), {}
+        olds = [site.pod(f"old-{n}", name=f"name-{n}", volumes=volume) for n in range(rounds)]
+        old = olds[0]
 
         def theirs(node, *arguments):
             return seconds(lambda: stock(site, node, *arguments)) if peer else None
 
-        theirs(old, "init")
-        found = {}
-
         def start(pod, name):
-            """The whole command, which for `old` makes the first snapshot."""
+            """The whole command, which for an old pod makes the first snapshot."""
             process = pod.start("restore")
             with Gauge(process.popen.pid) as gauge:
                 finish(process)
-            found[f"{name} MiB"] = gauge.peak
+            found[f"{name} MiB"] = max(gauge.peak, found.get(f"{name} MiB", 0))
 
-        warm(old.data)
-        ours = seconds(lambda: start(old, "first"))
-        if peer:
-            warm(old.data)
-        found["first"] = ours, theirs(old, "backup", old.data)
+        def race(pods, ours, restic, before=lambda: None):
+            """Medians. The two take turns to go first."""
+            times = {ours: [], restic: []}
+            for number, pod in enumerate(pods):
+                for work in (ours, restic)[:: -1 if number % 2 else 1] if peer else [ours]:
+                    before()
+                    times[work].append(seconds(partial(work, pod)))
+            return median(times[ours]), median(times[restic]) if peer else None
+
+        for pod in olds:
+            theirs(pod, "init")
+        found["first"] = race(
+            olds,
+            lambda pod: start(pod, "first"),
+            lambda pod: stock(site, pod, "backup", volume),
+            lambda: warm(volume),
+        )
 
         sidecar = old.sidecar(window="1s")
         until(lambda: sidecar.status()["state"] == "saved")
@@ -68,7 +78,7 @@ def measure(shape, slow=False, peer=True):
             calls = sum(requests(after).values()) - sum(requests(before).values())
             commits.append((commit_times(sidecar)[done], sent, calls))
             time.sleep(1)
-            backups.append(theirs(old, "backup", old.data))
+            backups.append(theirs(old, "backup", volume))
         taken, found["bytes"], found["requests"] = map(median, zip(*commits, strict=True))
         found["commit"] = taken, median(backups) if peer else None
         found["steady MiB"] = mebibytes(sidecar.popen.pid)
@@ -83,11 +93,16 @@ def measure(shape, slow=False, peer=True):
         found["flush"] = median(flushes), found["commit"][1]
         finish(sidecar.terminate())
 
-        def restore_theirs():
-            stock(site, new, "restore", "latest", "--target", new.home / "stock")
+        def restore_theirs(pod):
+            stock(site, pod, "restore", "latest", "--target", pod.home / "stock")
             os.sync()  # as ridealong does
 
-        found["restore"] = seconds(lambda: start(new, "restore")), peer and seconds(restore_theirs)
-        subprocess.run(["diff", "-rq", old.data, new.data], check=True)
-        shutil.rmtree(new.home)
+        news = [site.pod(f"new-{n}", name="name-0", lease_ttl=2) for n in range(rounds)]
+        found["restore"] = race(
+            news,
+            lambda pod: start(pod, "restore"),
+            restore_theirs,
+            lambda: time.sleep(4),  # for the last one's lease
+        )
+        subprocess.run(["diff", "-rq", volume, news[0].data], check=True)
         return found

@@ -19,6 +19,8 @@ from cluster.objects import Object
 
 _TIMEOUT_S = 15
 _PAGE = 500
+_WATCH_S = 40
+_RIGHTS = "manifests/rbac.yaml has what is needed."
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,12 @@ class Output:
     stderr: str
 
 
-def connect(kubeconfig: str | None, context: str | None, environ: Mapping[str, str]) -> "Api":
+def connect(
+    kubeconfig: str | None, context: str | None, environ: Mapping[str, str], rights: str = _RIGHTS
+) -> "Api":
+    """`rights` is what to advise when a request is denied."""
     try:
-        return Api(_choose(kubeconfig, context, environ))
+        return Api(_choose(kubeconfig, context, environ), rights)
     except Exception as error:  # a bad file raises almost anything
         raise BadSettings(
             f"Cannot use the Kubernetes configuration ({type(error).__name__}: {error}). "
@@ -57,7 +62,8 @@ def _choose(
 
 
 class Api:
-    def __init__(self, config: SingleConfig) -> None:
+    def __init__(self, config: SingleConfig, rights: str) -> None:
+        self._rights = rights
         timeout = httpx2.Timeout(_TIMEOUT_S)
         self._server = config.cluster.server
         self._http = client_adapter.Client(config, client_adapter.ConnectionParams(timeout=timeout))
@@ -67,12 +73,33 @@ class Api:
         return self._request("GET", path, params=params)
 
     def items(self, path: str, **params: str) -> Iterator[Object]:
+        for page in self.pages(path, _PAGE, **params):
+            yield from page["items"]
+
+    def pages(self, path: str, size: int, **params: str) -> Iterator[Object]:
         more = ""
         while True:
-            page = self.get(path, **params, limit=_PAGE, **{"continue": more})
-            yield from page["items"]
+            yield (page := self.get(path, **params, limit=size, **{"continue": more}))
             if not (more := page["metadata"].get("continue")):
                 return
+
+    def watch(self, path: str, version: str, **params: str) -> Iterator[tuple[str, Object]]:
+        """The server ends it soon, which is how a link that died in silence is noticed."""
+        params |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        params["timeoutSeconds"] = str(_WATCH_S)
+        timeout, rest = httpx2.Timeout(_TIMEOUT_S, read=_WATCH_S + 5), b""
+        with (
+            self._failures(),
+            self._http.stream("GET", path, params=params, timeout=timeout) as response,
+        ):
+            if response.is_error:
+                response.read()
+            for data in response.raise_for_status().iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                for change in map(json.loads, lines):
+                    if change["type"] == "ERROR":
+                        raise Refused(change["object"]["code"], change["object"]["message"])
+                    yield change["type"], change["object"]
 
     def post(self, path: str, body: Object) -> Object:
         return self._request("POST", path, json=body)
@@ -80,6 +107,19 @@ class Api:
     def patch(self, path: str, changes: Object) -> Object:
         headers = {"Content-Type": "application/merge-patch+json"}
         return self._request("PATCH", path, content=json.dumps(changes), headers=headers)
+
+    def delete(self, path: str, options: Object) -> Object:
+        return self._request("DELETE", path, json=options)
+
+    def evict(self, namespace: str, pod: str, uid: str, *, dry_run: bool = False) -> None:
+        """By UID, since a StatefulSet's next pod has the same name."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": namespace, "name": pod},
+            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry_run else []},
+        }
+        self.post(f"/api/v1/namespaces/{namespace}/pods/{pod}/eviction", eviction)
 
     def execute(
         self, namespace: str, pod: str, container: str, command: Sequence[str], timeout_s: float
@@ -107,6 +147,8 @@ class Api:
     def _failures(self) -> Iterator[None]:
         try:
             yield
+        except Refused:
+            raise
         except Exception as caught:  # HTTP, websockets and credential plugins share no base class
             error = caught
             while isinstance(error, ExceptionGroup):
@@ -119,9 +161,8 @@ class Api:
                 ) from None
             message = _message(response)
             if response.status_code in (401, 403):
-                raise ClusterDenied(
-                    f"Kubernetes denied it: {message}. manifests/rbac.yaml has what is needed."
-                ) from None
+                advice = f"Kubernetes denied it: {message}. {self._rights}"
+                raise ClusterDenied(advice.strip()) from None
             raise Refused(response.status_code, message) from None
 
 

@@ -176,16 +176,8 @@ class Evacuation:
             self._clock.sleep(_POLL_S)
 
     def _evict(self, pod: Pod, *, dry_run: bool) -> RidealongError | None:
-        # A StatefulSet's next pod has the same name, and has not been flushed.
-        options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []}
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"namespace": pod.namespace, "name": pod.name},
-            "deleteOptions": options,
-        }
         try:
-            self._api.post(f"{pod.path}/eviction", eviction)
+            self._api.evict(pod.namespace, pod.name, pod.uid, dry_run=dry_run)
         except RidealongError as error:
             with suppress(RidealongError):
                 if isinstance(error, Refused) and error.code in (404, 409) and not self._again(pod):

@@ -11,6 +11,7 @@ RESTORE = "ridealong-restore"
 SIDECAR = "ridealong"
 OURS = (RESTORE, SIDECAR)
 PORT_NAME = "ridealong"
+FLUSH = "controller.ridealong.dev/flush"  # each new value of this annotation asks for one
 
 
 def mapping(parent: Object, *path: str) -> Object:

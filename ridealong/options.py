@@ -88,6 +88,7 @@ PROTECTION = (
     Option("seed_password_file", "FILE", "Its password, if not ours. Or RIDEALONG_SEED_PASSWORD."),
     Option("engine", "native|restic", "What takes the snapshots.", "native"),
     Option("checkpoint_interval", "TIME", "How far stock restic's view may lag.", "5m"),
+    Option("flush_file", "FILE", "A file whose every new content asks the sidecar for a flush."),
     Option("report_file", "FILE", "Where restore tells the app what it did, as JSON."),
     Option(
         "listen",
@@ -96,8 +97,17 @@ PROTECTION = (
         "127.0.0.1:9477",
     ),
 )
+CONTROLLER = (
+    Option("controller_namespace", "NAME", "Where its Lease, Secret and Service are. Required."),
+    Option("max_failing", "COUNT", "With more pods failing alike, none is rescheduled.", "10"),
+    Option("poll_interval", "TIME", "How often each sidecar is asked how it is.", "10s"),
+    Option("drain_taints", "KEYS", "More taints that mean a node is going, separated by commas."),
+    Option("certificate_life", "TIME", "Of each of the webhook's certificates.", "2160h"),
+    Option("controller_listen", "ADDRESS", "For /healthz, /readyz and /metrics.", ":9478"),
+    Option("webhook_listen", "ADDRESS", "For the webhook.", ":9443"),
+)
 LOGGING = (Option("log_level", "LEVEL", "debug, info, warning or error.", "info"),)
-ALL = {option.name: option for option in (*STORE, *NODE, *PROTECTION, *LOGGING)}
+ALL = {option.name: option for option in (*STORE, *NODE, *PROTECTION, *CONTROLLER, *LOGGING)}
 SECRETS = {f"{PREFIX}{name}" for name in ("PASSWORD", "NEW_PASSWORD", "SEED_PASSWORD")}
 VARIABLES = {*SECRETS, f"{PREFIX}IMAGE", *(option.variable for option in ALL.values())}
 

@@ -178,6 +178,7 @@ class Settings:
             checkpoint_interval_s=self._duration("checkpoint_interval", 1),
             on_breach=self.get("on_breach", values.choice("warn", "unready", "pause")),
             max_pause_s=self._duration("max_pause", 0.001),
+            flush_file=self.optional("flush_file", lambda text: Path(values.path(text))),
             keep=self.optional("keep", lambda text: values.keep(text, Keep())) or Keep(),
         )
         if both := config.drop_volumes & {volume.name for volume in volumes}:

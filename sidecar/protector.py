@@ -23,6 +23,7 @@ from sidecar.hooks import Hooks, HookSettings
 from sidecar.maintenance import Maintenance, Schedule
 from sidecar.metrics import Metrics
 from sidecar.processes import Finder
+from sidecar.requests import Requests
 from sidecar.status import State, Status, from_head
 from sidecar.tenure import Tenure, require_restored
 from sidecar.tracker import Tracker
@@ -75,6 +76,7 @@ class Protector:
         self._wake = threading.Event()
         self._stopping = False
         self._flushes = Flushes(self._clock, remote.patience_s)
+        self._requests = Requests(config.flush_file, self.flush) if config.flush_file else None
         self._failures = 0
         self._not_before = 0.0
         self._conditions = Conditions(self._clock)
@@ -187,6 +189,8 @@ class Protector:
             cannot_pause=self._why_no_pause(),
             cannot_see_mappings=blindness(self._app),
             missed_changes=self._tracker.missed_changes,
+            reported_by=self._state.record.owner,
+            requested_flush=self._requests.last if self._requests else None,
         )
 
     def _check_window(self) -> float:
@@ -217,8 +221,10 @@ class Protector:
         self._state.note(clean=False, boot_id=linux.boot_id())
         self._tracker.watch()
         ended = threading.Event()
-        threading.Thread(target=self._heartbeat, args=[ended], name="renew", daemon=True).start()
-        threading.Thread(target=self._health.run, args=[ended], name="health", daemon=True).start()
+        chores = {"renew": self._heartbeat, "health": self._health.run}
+        chores |= {"requests": self._requests.run} if self._requests else {}
+        for name, chore in chores.items():
+            threading.Thread(target=chore, args=[ended], name=name, daemon=True).start()
         self._maintenance.start()
         if self._config.on_breach == "pause":
             held = (self._freezer, self._exposure, self._config.window_s, self._clock)

@@ -18,6 +18,12 @@ State = Literal[
 ]  # fmt: skip
 
 
+class RequestedFlush(Struct, frozen=True):
+    request: str
+    commit: str | None
+    error: str | None
+
+
 class Status(Struct, frozen=True, kw_only=True):
     name: str
     store: str
@@ -44,6 +50,8 @@ class Status(Struct, frozen=True, kw_only=True):
     cannot_see_mappings: str | None = None
     last_gc: Run | None = None
     last_verify: Run | None = None
+    reported_by: str | None = None
+    requested_flush: RequestedFlush | None = None
 
 
 def from_head(name: str, store: Store, seen: Seen | None) -> Status:

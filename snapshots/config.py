@@ -30,4 +30,5 @@ class Config:
     engine: Literal["native", "restic"] = "native"
     checkpoint_interval_s: float = 300
     max_pause_s: float = 1
+    flush_file: Path | None = None
     keep: Keep = field(default_factory=Keep)

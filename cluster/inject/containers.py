@@ -11,6 +11,7 @@ from cluster.inject.volumes import HOME, Protected
 from cluster.objects import PORT_NAME, PREFIX, RESTORE, SIDECAR, Object
 
 SECRET_MOUNT = {"name": "ridealong-secret", "mountPath": f"{HOME}/secret", "readOnly": True}
+REQUESTS_MOUNT = {"name": "ridealong-requests", "mountPath": f"{HOME}/requests", "readOnly": True}
 REPORT_MOUNT = {"name": "ridealong-report", "mountPath": f"{HOME}/report"}
 
 
@@ -63,6 +64,8 @@ def sidecar(plan: Plan) -> Object:
 
     container = _common(plan, SIDECAR, "sidecar")
     container["env"] += _values(RIDEALONG_LISTEN=f":{port(plan.request)}")
+    container["env"] += _values(RIDEALONG_FLUSH_FILE=f"{HOME}/requests/flush")
+    container["volumeMounts"].append(REQUESTS_MOUNT)
     if "stop-timeout" not in plan.request:
         container["env"] += _values(RIDEALONG_STOP_TIMEOUT=f"{plan.grace_s}s")
     # It runs while the app is still stopping, which leaves little for the last save. SIGTERM waits

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cluster.errors import BadManifest
-from cluster.inject import pod, request, volumes
+from cluster.inject import pod, request, state, volumes
 from cluster.inject.request import Defaults
 from cluster.inject.workload import KINDS, Warn, Workload, is_workload, title
 from cluster.objects import PREFIX, Object, mapping, unshared
@@ -89,6 +89,11 @@ class _Run:
         if not self._is_meant(Workload(original), warn):
             return [original]
         injected = pod.inject(original, self.flags, self.defaults, self.objects, warn)
+        if injected.gains_claim_template:
+            warn(
+                f"It gains the claim template {state.NAME}. To apply that to a StatefulSet that "
+                "exists, first delete it with --cascade=orphan."
+            )
         self._take_name(Workload(injected.workload), injected.name)
         self._take_claims(Workload(injected.workload), injected.data)
         if injected.claim:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from cluster.errors import BadManifest
 from cluster.inject import containers, security, state, volumes
-from cluster.inject.containers import REPORT_MOUNT, SECRET_MOUNT, Plan
+from cluster.inject.containers import REPORT_MOUNT, REQUESTS_MOUNT, SECRET_MOUNT, Plan
 from cluster.inject.request import MARK, SETTINGS, Defaults, check, ours, port, variable
 from cluster.inject.request import volume_names as asked_volumes
 from cluster.inject.workload import Warn, Workload, history_name
 from cluster.objects import (
+    FLUSH,
     OURS,
     PORT_NAME,
     PREFIX,
@@ -28,13 +29,14 @@ from cluster.objects import (
 EVICTABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _USUAL_GRACE_S = 30
 _ROOM_TO_SAVE_S = 30
-_OUR_VOLUMES = (state.NAME, SECRET_MOUNT["name"], REPORT_MOUNT["name"])
+_OUR_VOLUMES = (state.NAME, SECRET_MOUNT["name"], REQUESTS_MOUNT["name"], REPORT_MOUNT["name"])
 
 
 @dataclass(frozen=True)
 class Injected:
     workload: Object
     claim: Object | None  # a new one, for the state folder
+    gains_claim_template: bool
     name: str
     data: list[volumes.Protected]
 
@@ -74,9 +76,11 @@ def inject(
     early = ensure(workload.pod, "initContainers", [], before="containers")
     early[:] = [*added, *(container for container in early if container.get("name") not in OURS)]
     workload.pod["terminationGracePeriodSeconds"] = grace_s
+    templates = len(workload.claim_templates)
     _add_volumes(workload, plan, home)
     _annotate(workload, flags, data, before or {})
-    return Injected(unshared(workload.whole), home.claim, name, data)
+    gains = len(workload.claim_templates) > templates
+    return Injected(unshared(workload.whole), home.claim, gains, name, data)
 
 
 def _share_processes(pod: Object, request: Mapping[str, str]) -> bool:
@@ -162,6 +166,8 @@ def _replace(items: list[Object], new: list[Object], names: tuple[object, ...]) 
 def _add_volumes(workload: Workload, plan: Plan, home: state.State) -> None:
     new = [home.volume] if home.volume else []
     new.append({"name": SECRET_MOUNT["name"], "secret": {"secretName": plan.request["secret"]}})
+    asked = {"path": "flush", "fieldRef": {"fieldPath": f"metadata.annotations['{FLUSH}']"}}
+    new.append({"name": REQUESTS_MOUNT["name"], "downwardAPI": {"items": [asked]}})
     if plan.reports:
         new.append({"name": REPORT_MOUNT["name"], "emptyDir": {"medium": "Memory"}})
     managed = tuple(name for name in _OUR_VOLUMES if name != plan.request.get("state-volume"))

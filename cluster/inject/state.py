@@ -49,12 +49,7 @@ def place(
         sibling = {"path": f"{path}.ridealong", "type": "DirectoryOrCreate"}
         return State(mount, {"name": NAME, "hostPath": sibling}, needs_root=True)
     if lasting.kind == "claimTemplate":
-        if NAME not in volumes.available(workload):
-            warn(
-                f"It gains the claim template {NAME}. To apply that to a StatefulSet that exists, "
-                "first delete it with --cascade=orphan."
-            )
-        spec = _claim_like(lasting.source)
+        spec = claim_like(lasting.source)
         return State(mount, claim_template={"metadata": {"name": NAME}, "spec": spec})
     return _companion(workload, text(lasting.source, "claimName"), mount, others, warn)
 
@@ -99,12 +94,12 @@ def _companion(
         "kind": "PersistentVolumeClaim",
         "metadata": {"name": name}
         | ({"namespace": workload.namespace} if workload.namespace else {}),
-        "spec": _claim_like(claims.get(data_claim, {})),
+        "spec": claim_like(claims.get(data_claim, {})),
     }
     return State(mount, volume, claim=claim)
 
 
-def _claim_like(claim: Object) -> Object:
+def claim_like(claim: Object) -> Object:
     spec = mapping(claim, "spec")
     kept = {key: spec[key] for key in ("accessModes", "storageClassName") if key in spec}
     size = {"resources": {"requests": {"storage": _CLAIM_SIZE}}}

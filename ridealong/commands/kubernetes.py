@@ -63,3 +63,26 @@ def evacuate(
     timeout_s = values.duration(timeout, 1)
     cluster = kubernetes.api(settings, kubeconfig, context)
     kubernetes.evacuate(cluster, node, timeout_s, drain=drain, dry_run=dry_run, as_json=as_json)
+
+
+@command(*options.CONTROLLER, handles_signals=True, last_words=True)
+def controller(settings: Settings, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
+    """Protect pods by SnapshotPolicy, flush them before a drain, and react to their faults.
+
+    The Helm chart in manifests/chart runs this, and makes the objects that it needs. Set
+    `RIDEALONG_IMAGE` to the image that pods are to get. Sidecars keep every promise without it.
+    """
+    from ridealong.controller import run
+
+    run(settings, kubeconfig, context)
+
+
+@command(*options.STORE, last_words=True)
+def witness(settings: Settings) -> None:
+    """Print whether a name's lease is held, and how old the store's copy is.
+
+    The controller runs this in a pod of its own, before it reschedules anything.
+    """
+    from ridealong.controller import witness
+
+    witness(settings)

@@ -12,7 +12,8 @@ from tests.cluster.workloads import MANIFESTS
 FILES = sorted(
     str(file.relative_to(MANIFESTS))
     for file in MANIFESTS.rglob("*.yaml")
-    if "monitoring" not in file.parts  # those are Prometheus's, and promtool checks them
+    # promtool checks the first, and test_controller.py the others.
+    if not {"monitoring", "chart", "policy.yaml"}.intersection(file.relative_to(MANIFESTS).parts)
 )
 
 

@@ -1,6 +1,7 @@
 """Each kind of volume, and the users that write them."""
 
 from tests.cluster import workloads
+from tests.cluster.claims import on_a_local_claim
 from tests.cluster.harness import hosts
 from tests.cluster.harness.layout import NODES
 from tests.cluster.kube import kubectl, other
@@ -64,45 +65,9 @@ def test_sub_paths_leave_the_rest_of_a_shared_disk_alone(space):
     assert [hosts.run_on(node, "cat", f"{disk}/neighbour") for node in NODES] == ["n1\n", "n2\n"]
 
 
-def local_disks(space, node, count):
-    for number in range(count):
-        name = f"{space.name}-{node}-{number}"
-        hosts.run_on(node, "mkdir", f"/var/lib/{name}")
-        here = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
-        spec = {
-            "storageClassName": space.name,
-            "capacity": {"storage": "1Gi"},
-            "accessModes": ["ReadWriteOnce"],
-            "local": {"path": f"/var/lib/{name}"},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
-        }
-        metadata = {"name": name}
-        space.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
-        )
-
-
 def test_a_local_claim_is_kept_and_follows_the_pod_once_deleted(space):
     space.enforce("restricted")
-    space.apply(
-        {
-            "apiVersion": "storage.k8s.io/v1",
-            "kind": "StorageClass",
-            "metadata": {"name": space.name},
-            "provisioner": "kubernetes.io/no-provisioner",
-            "volumeBindingMode": "WaitForFirstConsumer",
-        }
-    )
-    for node in NODES:
-        local_disks(space, node, 2)
-    app = stateful_set("app", volumes=[])
-    app["spec"]["template"]["spec"]["securityContext"]["fsGroup"] = 1000
-    claim = {
-        "storageClassName": space.name,
-        "accessModes": ["ReadWriteOnce"],
-        "resources": {"requests": {"storage": "1Gi"}},
-    }
-    app["spec"]["volumeClaimTemplates"] = [{"metadata": {"name": "data"}, "spec": claim}]
+    app = on_a_local_claim(space)
     space.protect(app)
     pod = space.ready("app-0")
     pod.run("echo first > /data/note")

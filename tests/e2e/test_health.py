@@ -112,7 +112,11 @@ def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, 
     assert sum(count for name, count in after.items() if "store_failures_total" in name) > 0
     promtool("check", "metrics", input=in_trouble)
     served = set(re.findall(r"^ridealong_\w+", in_trouble, re.MULTILINE))
-    for file in (*MONITORING.iterdir(), ROOT / "docs/monitoring.md"):
+    for file in (
+        MONITORING / "alerts.yaml",
+        MONITORING / "dashboard.json",
+        ROOT / "docs/monitoring.md",
+    ):
         assert set(re.findall(r"ridealong_\w+", file.read_text())) - served <= HISTOGRAMS, file
 
 

@@ -1,5 +1,6 @@
 """What a pod relies on, as far as it can be shown without a cluster."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from backends.errors import AccessDenied, BadSettings
 from cluster.errors import ClusterUnavailable
 from tests.e2e.conftest import on
 from tests.support import servers
+from tests.support.waiting import until
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -63,3 +65,37 @@ def test_a_cluster_that_cannot_be_reached_is_one_clear_line(site, command):
         Path(file).write_text(json.dumps(config))
         pod.start(*command).fails(ClusterUnavailable, f"127.0.0.1:{port}")
         pod.start(*command, "--context", "b").fails(BadSettings, "'b' not found")
+
+
+@on("minio")
+def test_a_request_in_the_flush_file_is_answered_and_tried_again_after_an_outage(site, faulty):
+    pod = site.pod("pod", flush_file=site.folder / "request", store_timeout=1)
+    proxy, sidecar = faulty(pod), pod.up()
+
+    def answer(request, failed):
+        found = sidecar.status()["requested_flush"] or {}
+        return found.get("request") == request and bool(found["error"]) == failed and found
+
+    pod.write({"file": "1"})
+    proxy.down()
+    (site.folder / "request").write_text("cordon 1")
+    assert "unavailable" in until(lambda: answer("cordon 1", True))["error"]
+    proxy.up()
+    assert until(lambda: answer("cordon 1", False))["commit"] == pod.snapshots()[0]["id"]
+    assert (pod.export() / "file").read_text() == "1"
+    assert sidecar.status()["reported_by"] == "pod"
+
+
+@on("minio")
+def test_a_witness_tells_a_live_owner_from_a_dead_one_with_no_password(site):
+    def told():
+        return json.loads(site.pod(f"witness-{next(count)}", password=None).run("witness").stdout)
+
+    count = itertools.count()
+    assert told() == {"lease": None, "commit": None, "age_s": None}
+    pod = site.seed({"file": "x"})
+    assert told() == {"lease": "released", "commit": pod.snapshots()[0]["id"], "age_s": 0}
+    pod.run("restore")
+    assert told()["lease"] == "held"
+    pod.run("restore", lease_ttl=1)
+    assert until(lambda: (found := told())["lease"] == "expired" and found)["age_s"] >= 1

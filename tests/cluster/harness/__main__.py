@@ -4,6 +4,7 @@ build           install the programs and build the images
 up, down        start the cluster and leave it running, or end it
 run CMD...      run a command on the cluster's network, with kubectl on its PATH
 test ARGS...    run pytest there, on a cluster that is started and ended for it if none is up
+bench           the same for the controller's benchmark
 """
 
 import subprocess
@@ -18,12 +19,11 @@ def run_inside(command):
     return subprocess.call(["nsenter", f"--net={netns_file('control')}", *command], env=env)
 
 
-def run_tests(arguments):
+def run_on_a_cluster(command):
     was_up = lifecycle.is_up()
     lifecycle.up()
     try:
-        only_these = ("-o", "testpaths=tests/cluster", "-o", "norecursedirs=harness")
-        return run_inside(["pytest", *only_these, "--timeout=600", *arguments])
+        return run_inside(command)
     finally:
         if not was_up:
             lifecycle.down()
@@ -39,6 +39,9 @@ match sys.argv[1:]:
     case ["run", *command] if command:
         sys.exit(run_inside(command))
     case ["test", *arguments]:
-        sys.exit(run_tests(arguments))
+        only_these = ("-o", "testpaths=tests/cluster", "-o", "norecursedirs=harness")
+        sys.exit(run_on_a_cluster(["pytest", *only_these, "--timeout=600", *arguments]))
+    case ["bench"]:
+        sys.exit(run_on_a_cluster(["python", "-m", "benchmarks.fleet"]))
     case _:
         sys.exit(__doc__)

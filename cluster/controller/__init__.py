@@ -1,0 +1,1 @@
+"""`ridealong controller`. docs/controller.md says what it does, and docs/architecture.md how."""

@@ -1,0 +1,188 @@
+"""The controller as a whole. Every replica watches and admits; the leader also polls and acts."""
+
+import json
+import logging
+import ssl
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache, partial
+from typing import Any
+
+from backends.clock import Clock
+from cluster.api import Api
+from cluster.controller import certificates, fleet, names, policy, registration, witness
+from cluster.controller.admission import Admission
+from cluster.controller.certificates import Pair
+from cluster.controller.crew import Crew
+from cluster.controller.fleet import Member
+from cluster.controller.leader import Election
+from cluster.controller.metrics import Metrics
+from cluster.controller.mirror import Mirror
+from cluster.controller.names import NAME
+from cluster.controller.plan import Key, Plan, World
+from cluster.controller.polling import Poller
+from cluster.controller.server import Reply, serve
+from cluster.controller.tasks import Patch, Task
+from cluster.controller.witness import Witness
+from cluster.inject.request import Defaults
+from cluster.objects import Object
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 1.0
+_HUNG_S = 60.0
+_LINGER_S = 5.0  # until no API server sends reviews here
+
+
+@dataclass(frozen=True)
+class Config:
+    namespace: str
+    identity: str
+    image: str
+    defaults: Defaults
+    listen: tuple[str, int]
+    webhook: tuple[str, int]
+    most_failing: int
+    poll_s: float
+    taints: frozenset[str]
+    certificate_life: timedelta
+
+
+class Controller:
+    def __init__(self, api: Api, clock: Clock, config: Config) -> None:
+        self._clock = clock
+        self._config = config
+        self._secret_path = names.core(config.namespace, "secrets")
+        read_policy = partial(policy.read, defaults=config.defaults)
+        self._policies = Mirror(api, clock, f"{names.POLICIES}/snapshotpolicies", read_policy)
+        self._pods: Mirror[Member | Witness] = Mirror(
+            api, clock, "/api/v1/pods", lambda found: witness.read(found) or fleet.member(found)
+        )
+        self._nodes = Mirror(api, clock, "/api/v1/nodes", partial(fleet.node, taints=config.taints))
+        self._keyring = Mirror(api, clock, self._secret_path, certificates.read, NAME)
+        self._webhooks: Mirror[Object] = Mirror(api, clock, names.WEBHOOKS, dict, NAME)
+        self._mirrors: list[Mirror[Any]] = [
+            *(self._policies, self._pods, self._nodes, self._keyring, self._webhooks)
+        ]
+        self._election = Election(api, clock, config.namespace, config.identity)
+        self._poller = Poller(clock, config.poll_s, self._pods_to_poll)
+        self._admission = Admission(api, clock, self._policies, config.defaults)
+        self._metrics = Metrics()
+        self._crew = Crew(api, clock, self._may_act, self._count_task)
+        self._context = lru_cache(1)(Pair.context)
+        self._stopping = threading.Event()
+        self._crash: Exception | None = None
+        self._ticked_at = clock.monotonic()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def run(self) -> None:
+        probes = {
+            ("GET", "/healthz"): lambda _: _verdict(self._is_alive()),
+            ("GET", "/readyz"): lambda _: _verdict(self._is_ready()),
+            ("GET", "/metrics"): self._metrics.reply,
+        }
+        webhook = {("POST", registration.PATH): self._review}
+        with serve(self._config.listen, probes), serve(self._config.webhook, webhook, self._tls):
+            for work in (*(m.run for m in self._mirrors), self._election.run, self._poller.run):
+                threading.Thread(target=self._supervise, args=[work], daemon=True).start()
+            log.info("Started as %s.", self._config.identity)
+            while not self._stopping.wait(_TICK_S):
+                self._tick()
+            self._crew.close()
+            self._election.resign()
+            if self._crash:
+                raise self._crash
+            self._clock.sleep(_LINGER_S)
+
+    def _supervise(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # a part that had died in silence would leave us blind
+            self._crash = error
+            self.stop()
+
+    def _may_act(self) -> bool:
+        return self._election.leading and all(mirror.fresh for mirror in self._mirrors)
+
+    def _count_task(self, kind: str, done: bool) -> None:
+        self._metrics.tasks.labels(kind, "done" if done else "failed").inc()
+
+    def _pods_to_poll(self) -> list[Member]:
+        pods = self._pods.all() if self._election.leading else []
+        return [pod for pod in pods if isinstance(pod, Member)]
+
+    def _tick(self) -> None:
+        self._ticked_at, acting, pair = self._clock.monotonic(), self._may_act(), self._serving()
+        self._metrics.leading.set(acting)
+        self._metrics.expiry.set(pair.ends.timestamp() if pair else 0)
+        if not acting:
+            self._metrics.show({})
+            self._crew.work_on({})
+            return
+        pods, policies = self._pods.all(), self._policies.all()
+        world = World(
+            self._clock.now(),
+            [pod for pod in pods if isinstance(pod, Member)],
+            [pod for pod in pods if isinstance(pod, Witness)],
+            self._nodes.all(),
+            policies,
+            registration.registered(policies, (self._webhooks.only() or {}).get("webhooks", [])),
+            self._poller.answers,
+            self._crew.failures,
+        )
+        plan = Plan(world, self._config.image, self._config.most_failing)
+        self._metrics.show(plan.counts)
+        self._crew.work_on(plan.tasks | self._housekeeping(world))
+
+    def _housekeeping(self, world: World) -> dict[Key, Task]:
+        """Both objects are the chart's. Once it is uninstalled they are not made again."""
+        config, keyring, held = self._config, self._keyring.only(), self._webhooks.only()
+        tasks: dict[Key, Task] = {}
+        if keyring is None:
+            return tasks
+        if renewal := keyring.renewal(config.namespace, config.certificate_life, world.now):
+            tasks["certificates", NAME] = Patch(f"{self._secret_path}/{NAME}", renewal)
+        if held and (bundle := keyring.bundle(world.now)):
+            wanted = registration.entries(world.policies, config.namespace, bundle)
+            if wanted != held.get("webhooks"):
+                version = {"resourceVersion": held["metadata"]["resourceVersion"]}
+                changes = {"metadata": version, "webhooks": wanted}
+                tasks["webhooks", NAME] = Patch(f"{names.WEBHOOKS}/{NAME}", changes)
+        return tasks
+
+    def _serving(self) -> Pair | None:
+        keyring = self._keyring.only()
+        return keyring.serving(self._clock.now()) if keyring else None
+
+    def _tls(self) -> ssl.SSLContext:
+        if (pair := self._serving()) is None:
+            raise OSError("there is no certificate yet")
+        return self._context(pair)
+
+    def _is_alive(self) -> bool:
+        return self._clock.monotonic() - self._ticked_at < _HUNG_S
+
+    def _is_ready(self) -> bool:
+        registered = (self._webhooks.only() or {}).get("webhooks")
+        return bool(self._serving() and registered) and not self._stopping.is_set()
+
+    def _review(self, body: bytes) -> Reply:
+        began = self._clock.monotonic()
+        try:
+            response = self._admission.review(json.loads(body)["request"])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            log.warning("Could not read an AdmissionReview: %r", error)
+            return 400, "text/plain", b"ridealong could not read this AdmissionReview\n"
+        result = "injected" if "patch" in response else "passed"
+        admissions = self._metrics.admissions.labels(result if response["allowed"] else "refused")
+        admissions.observe(self._clock.monotonic() - began)
+        kind = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return 200, "application/json", json.dumps(kind | {"response": response}).encode()
+
+
+def _verdict(good: bool) -> Reply:
+    return (200, "text/plain", b"ok\n") if good else (503, "text/plain", b"not now\n")

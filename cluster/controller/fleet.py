@@ -1,0 +1,114 @@
+"""The little that the controller keeps of each pod and node. No I/O."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from cluster.controller import names, times
+from cluster.inject import state
+from cluster.inject.containers import REQUESTS_MOUNT
+from cluster.objects import FLUSH, RESTORE, SIDECAR, Object, entries, mapping, named
+from cluster.pods import Pod
+
+# What autoscalers and spot handlers put on a node that is about to go.
+DRAIN_TAINTS = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+    "aws-node-termination-handler/scheduled-maintenance",
+    "aws-node-termination-handler/rebalance-recommendation",
+)
+_NOTES = (names.CONDITION, names.NOTIFIED, names.HELD, names.FLUSHED, FLUSH)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    lost_since: datetime | None
+    drain_signs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    namespace: str
+    name: str
+    uid: str
+    created: datetime
+    labels: Mapping[str, str]
+    node: str | None
+    protected: bool
+    address: tuple[str, int] | None
+    started: bool  # its sidecar has been ready, so it should answer
+    leaving: bool
+    notes: Mapping[str, str]  # the annotations that the controller keeps
+    role: str | None  # None if nothing would replace it elsewhere
+    keeps_name: bool
+    claims: tuple[str, ...]  # those that it may write
+    takes_requests: bool
+    awaited_claim: tuple[str, str] | None  # for its state folder, and the claim to model it on
+
+    @property
+    def path(self) -> str:
+        return f"{names.core(self.namespace, 'pods')}/{self.name}"
+
+    @property
+    def reference(self) -> Object:
+        kind = {"apiVersion": "v1", "kind": "Pod"}
+        return kind | {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+
+
+def node(found: Object, taints: Collection[str]) -> Node:
+    spec, conditions = mapping(found, "spec"), entries(mapping(found, "status"), "conditions")
+    lost = [c for c in conditions if c["type"] == "Ready" and c["status"] != "True"]
+    signs = sorted({taint["key"] for taint in entries(spec, "taints")}.intersection(taints))
+    return Node(
+        found["metadata"]["name"],
+        times.parse(lost[0].get("lastTransitionTime")) if lost else None,
+        ("cordon", *signs) if spec.get("unschedulable") else tuple(signs),
+    )
+
+
+def is_left_alone(spec: Object) -> bool:
+    """Protected already, or one of the controller's own. The webhook's CEL says the same."""
+    return any(named(entries(spec, kind), SIDECAR) for kind in ("initContainers", "containers"))
+
+
+def role(pod: Object) -> str | None:
+    owner = Pod(pod).controller
+    if owner is None or owner["kind"] in ("DaemonSet", "Node"):
+        return None
+    return f"{owner['uid']}/{pod['metadata']['name'] if owner['kind'] == 'StatefulSet' else ''}"
+
+
+def member(found: Object) -> Member | None:
+    pod, spec, status = Pod(found), mapping(found, "spec"), mapping(found, "status")
+    protected = bool(pod.sidecar and named(entries(spec, "initContainers"), RESTORE))
+    if pod.finished or (is_left_alone(spec) and not protected):
+        return None
+    annotations = mapping(pod.metadata, "annotations")
+    claims = {v["name"]: mapping(v, "persistentVolumeClaim") for v in entries(spec, "volumes")}
+    sidecar = named(entries(status, "initContainerStatuses"), SIDECAR) or {}
+    started = bool(sidecar.get("started")) or status.get("phase") == "Running"
+    own, like = claims.get(state.NAME, {}).get("claimName"), annotations.get(names.STATE_CLAIM_LIKE)
+    awaits = own and not started and like and {"claimName": like} in claims.values()
+    return Member(
+        pod.namespace,
+        pod.name,
+        pod.uid,
+        datetime.fromisoformat(pod.metadata["creationTimestamp"]),
+        mapping(pod.metadata, "labels"),
+        pod.node,
+        protected,
+        (status["podIP"], pod.port) if protected and pod.port and status.get("podIP") else None,
+        started,
+        pod.leaving,
+        {key: value for key, value in annotations.items() if key.startswith(_NOTES)},
+        role(found),
+        (pod.controller or {}).get("kind") == "StatefulSet",
+        tuple(c["claimName"] for c in claims.values() if c and not c.get("readOnly")),
+        REQUESTS_MOUNT["name"] in claims,
+        (str(own), str(like)) if awaits else None,
+    )

@@ -1,0 +1,94 @@
+"""The annotations that a pod should have, and the Event that goes with each change. No I/O."""
+
+from datetime import datetime
+
+from cluster.controller import names, times
+from cluster.controller.fleet import Member, Node
+from cluster.controller.health import Fault
+from cluster.controller.polling import Answer
+from cluster.controller.reschedule import Hold
+from cluster.controller.tasks import Event, Patch, annotate
+from cluster.objects import FLUSH, Object
+
+
+class Notes:
+    """What is not asked for is taken off the pod."""
+
+    def __init__(self, pod: Member, now: datetime) -> None:
+        self._pod = pod
+        self._now = now
+        self._wanted: dict[str, str] = {}
+        self._events: list[Event] = []
+
+    def _note(self, key: str, value: str) -> bool:
+        """True if it is news."""
+        self._wanted[key] = value
+        return self._pod.notes.get(key) != value
+
+    def _say(
+        self,
+        reason: str,
+        message: str,
+        occasion: str,
+        *,
+        warning: bool = True,
+        about: Object | None = None,
+    ) -> None:
+        about = about or self._pod.reference
+        self._events.append(Event(about, reason, message, occasion, self._now, warning))
+
+    def keep(self, key: str) -> None:
+        if key in self._pod.notes:
+            self._wanted[key] = self._pod.notes[key]
+
+    def faults(self, found: dict[str, Fault]) -> None:
+        for kind, fault in found.items():
+            self.keep(names.NOTIFIED + kind)
+            if self._note(names.CONDITION + kind, since := times.stamp(fault.since)):
+                self._say(kind.title().replace("_", ""), f"Since {since}: {fault.message}", since)
+        for key, since in self._pod.notes.items():
+            if key.startswith(names.CONDITION) and key not in self._wanted:
+                message = f"No longer {key.removeprefix(names.CONDITION)}, which began at {since}."
+                self._say("Recovered", message, key + since, warning=False)
+
+    def notify(self, kind: str, fault: Fault, policy: Object) -> None:
+        if self._note(names.NOTIFIED + kind, since := times.stamp(fault.since)):
+            message = f"{self._pod.name} has had {kind} since {since}. {fault.message}"
+            for about in (None, policy):
+                self._say("FaultPersists", message, self._pod.uid + kind + since, about=about)
+
+    def hold(self, hold: Hold, fault: Fault) -> None:
+        if self._note(names.HELD, hold.code):
+            occasion = hold.code + times.stamp(fault.since)
+            self._say("RescheduleHeld", f"Not rescheduled: {hold.reason}.", occasion)
+
+    def flush(self, node: Node | None, answer: Answer | None) -> None:
+        """The kubelet shows the request to the sidecar, which answers in its /status."""
+        if not (node and node.drain_signs):
+            return
+        signs, asked = ",".join(node.drain_signs), self._pod.notes.get(FLUSH, "")
+        if asked.partition(" ")[0] != signs:
+            self._note(FLUSH, f"{signs} {times.stamp(self._now)}")
+            return
+        self.keep(FLUSH)
+        self.keep(names.FLUSHED)
+        done = answer.report.requested_flush if answer and answer.report else None
+        if not self._pod.takes_requests:
+            error: str | None = "It has no volume for requests. Inject its workload again."
+        elif done and done.request == asked:
+            error = done.error
+        else:
+            return
+        if self._note(names.FLUSHED, "false" if error else "true"):
+            why = f"{node.name} is being drained ({signs})"
+            if error:
+                self._say("FlushFailed", f"Not saved, though {why}. {error}", asked)
+            else:
+                self._say("Flushed", f"Saved, because {why}.", asked, warning=False)
+
+    def patch(self) -> Patch | None:
+        have, wanted = self._pod.notes, self._wanted
+        if have == wanted:
+            return None
+        changes = {key: wanted.get(key) for key in {*have, *wanted}}
+        return annotate(self._pod, changes, self._events)

@@ -1,0 +1,110 @@
+"""A SnapshotPolicy, and which of several applies to a pod. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from cluster.controller import names, times
+from cluster.controller.selectors import Selector
+from cluster.errors import BadManifest
+from cluster.inject import request
+from cluster.inject.request import Defaults
+from cluster.objects import PREFIX, Object
+
+
+class Move(Struct, frozen=True):
+    """A Reschedule. It is written in the status before the pod is touched."""
+
+    pod: str
+    uid: str
+    role: str  # the same for its replacement
+    node: str
+    condition: str
+    at: str
+    done: bool
+
+
+@dataclass(frozen=True)
+class Reaction:
+    condition: str
+    action: Literal["Notify", "Reschedule"]
+    after_s: int
+
+
+@dataclass(frozen=True)
+class Policy:
+    namespace: str
+    name: str
+    uid: str
+    version: str
+    generation: int
+    rank: tuple[int, str, str]  # the least wins
+    selector: Selector
+    settings: Mapping[str, str]  # as the flags of `inject`
+    reactions: tuple[Reaction, ...]
+    most_age_s: int
+    problem: str | None
+    status: Object
+    moves: tuple[Move, ...]
+
+    @property
+    def path(self) -> str:
+        return f"{names.policies_in(self.namespace)}/{self.name}"
+
+    @property
+    def reference(self) -> Object:
+        kind = {"apiVersion": names.POLICIES.removeprefix("/apis/"), "kind": "SnapshotPolicy"}
+        return kind | {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+
+
+def read(found: Object, defaults: Defaults) -> Policy:
+    """The API server has applied the CRD's schema and defaults."""
+    metadata, spec, status = found["metadata"], found["spec"], found.get("status", {})
+    selector, settings = Selector.parse(spec["selector"]), _settings(spec)
+    return Policy(
+        metadata["namespace"],
+        metadata["name"],
+        metadata["uid"],
+        metadata["resourceVersion"],
+        metadata["generation"],
+        (-spec["priority"], metadata["creationTimestamp"], metadata["name"]),
+        selector,
+        settings,
+        tuple(
+            Reaction(each["condition"], each["action"], times.seconds(each["after"]))
+            for each in spec.get("reactions", ())
+        ),
+        times.seconds(spec["maxSnapshotAge"]),
+        _problem(selector, settings, defaults),
+        status,
+        msgspec.convert(status.get("rescheduled", ()), tuple[Move, ...]),
+    )
+
+
+def _settings(spec: Object) -> dict[str, str]:
+    own = {
+        "volumes": ",".join(spec["volumes"]),
+        "secret": spec["secret"],
+        "window": spec.get("window"),
+        "keep": ",".join(f"{key}={value}" for key, value in spec.get("retention", {}).items()),
+    }
+    both = [*spec.get("settings", {}).items(), *own.items()]
+    return {name: value.strip() for name, value in both if value and value.strip()}
+
+
+def _problem(selector: Selector, settings: Mapping[str, str], defaults: Defaults) -> str | None:
+    if problem := selector.problem():
+        return f"In its selector, {problem}."
+    try:
+        request.check(request.ours({PREFIX + k: v for k, v in settings.items()}), defaults)
+    except BadManifest as error:
+        return str(error)
+    return None
+
+
+def matching(policies: Iterable[Policy], labels: Mapping[str, str]) -> list[Policy]:
+    """Of one namespace. The first applies, whole: the highest priority, then the oldest."""
+    return sorted((p for p in policies if p.selector.matches(labels)), key=lambda p: p.rank)

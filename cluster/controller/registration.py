@@ -1,0 +1,77 @@
+"""Which pods the API server sends to the webhook. No I/O.
+
+Each selector gets an entry of its own that fails closed. So a pod that is meant to be protected
+waits for the webhook, and no other pod ever meets it.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cluster.controller.names import NAME
+from cluster.controller.policy import Policy
+from cluster.controller.selectors import Selector
+from cluster.objects import PREFIX, SIDECAR, Object
+
+PATH = "/inject"
+_NAMESPACE = "kubernetes.io/metadata.name"
+_LACKS_IT = {
+    "name": "has-no-ridealong",
+    "expression": f"!object.spec.?initContainers.orValue([]).exists(c, c.name == '{SIDECAR}')"
+    f" && !object.spec.?containers.orValue([]).exists(c, c.name == '{SIDECAR}')",
+}
+_ASKS = {
+    "name": "asks-by-annotation",
+    "expression": f"'{PREFIX}volumes' in object.metadata.?annotations.orValue({{}})",
+}
+
+
+def entries(policies: Iterable[Policy], namespace: str, bundle: str) -> list[Object]:
+    """With every default spelt out, so that they can be compared with what the server holds."""
+    places: defaultdict[Selector, set[str]] = defaultdict(set)
+    for policy in policies:
+        if not policy.selector.problem():
+            places[policy.selector].add(policy.namespace)
+    service = {"namespace": namespace, "name": NAME, "path": PATH, "port": 443}
+    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "scope": "Namespaced"}
+    common = {
+        "clientConfig": {"service": service, "caBundle": bundle},
+        "rules": [pods | {"operations": ["CREATE"]}],
+        "failurePolicy": "Fail",
+        "matchPolicy": "Equivalent",
+        "sideEffects": "None",
+        "timeoutSeconds": 10,
+        "admissionReviewVersions": ["v1"],
+        "reinvocationPolicy": "Never",
+    }
+    by_label = [
+        {
+            "name": _name(selector),
+            "namespaceSelector": Selector(((_NAMESPACE, "In", (*sorted(where),)),)).written(),
+            "objectSelector": selector.written(),
+            "matchConditions": [_LACKS_IT],
+        }
+        for selector, where in sorted(places.items(), key=lambda pair: pair[0])
+    ]
+    by_annotation = {
+        "name": "annotated.ridealong.dev",
+        "namespaceSelector": {},
+        "objectSelector": {},
+        "matchConditions": [_ASKS, _LACKS_IT],
+    }
+    return [common | entry for entry in (*by_label, by_annotation)]
+
+
+def _name(selector: Selector) -> str:
+    return f"policy-{hashlib.sha256(repr(selector.terms).encode()).hexdigest()[:16]}.ridealong.dev"
+
+
+def registered(policies: Iterable[Policy], held: list[Object]) -> set[str]:
+    """The UIDs of those that the server's entries cover."""
+    places = {entry["name"]: Selector.parse(entry["namespaceSelector"]) for entry in held}
+    return {
+        policy.uid
+        for policy in policies
+        if (where := places.get(_name(policy.selector)))
+        and where.matches({_NAMESPACE: policy.namespace})
+    }

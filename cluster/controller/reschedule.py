@@ -1,0 +1,103 @@
+"""Whether a failing pod may be replaced. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from cluster.controller import times
+from cluster.controller.fleet import Member
+from cluster.controller.health import NODE_LOST, VOLUME_FAULTS, Fault
+from cluster.controller.policy import Move, Policy
+from cluster.controller.witness import Witness
+
+CAUSES = (NODE_LOST, *VOLUME_FAULTS)
+RECENT = timedelta(minutes=10)
+_FRESH = timedelta(seconds=30)  # for a witness's answer
+_SLOW = timedelta(seconds=60)
+_STUCK = timedelta(minutes=5)
+
+
+@dataclass(frozen=True)
+class Hold:
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Step:
+    do: Literal["nothing", "ask", "wait", "replace"]  # a witness is kept only for the last two
+    hold: Hold | None = None
+
+
+def due(policy: Policy, action: str, found: dict[str, Fault], now: datetime) -> list[str]:
+    """The conditions that have outlasted their threshold."""
+    return [
+        reaction.condition
+        for reaction in policy.reactions
+        if reaction.action == action
+        and (fault := found.get(reaction.condition))
+        and fault.confirmed
+        and (now - fault.since).total_seconds() >= reaction.after_s
+    ]
+
+
+def cause(pod: Member, policy: Policy, found: dict[str, Fault], now: datetime) -> str | None:
+    # Only a StatefulSet waits for a pod that is being deleted before it makes the next.
+    if not pod.protected or policy.problem or (pod.leaving and not pod.keeps_name):
+        return None
+    ripe = due(policy, "Reschedule", found, now)
+    if NODE_LOST in found:  # only force would replace it, and that needs its own opt-in
+        return NODE_LOST if NODE_LOST in ripe else None
+    return None if pod.leaving else next((kind for kind in CAUSES if kind in ripe), None)
+
+
+def recent(moves: Iterable[Move], now: datetime) -> list[Move]:
+    return [move for move in moves if now - (times.parse(move.at) or now) < RECENT]
+
+
+def step(
+    pod: Member,
+    policy: Policy,
+    kind: str,
+    crowd: int | None,
+    witness: Witness | None,
+    now: datetime,
+) -> Step:
+    """`crowd` is how many pods share the condition, if that is over the limit."""
+    if hold := _obstacle(pod, policy, kind, crowd, now):
+        return Step("nothing", hold)
+    if witness is None:
+        return Step("ask")
+    silent = Hold("no_witness", f"the store could not be asked: {witness.name}: {witness.trouble}")
+    if witness.finished is None:
+        waited = now - witness.created
+        return Step("ask" if waited > _STUCK else "wait", silent if waited > _SLOW else None)
+    # Its creation bounds both ends, since its node's clock may be wrong.
+    if now - min(max(witness.finished, witness.created), witness.created + _STUCK) > _FRESH:
+        return Step("ask")
+    if (told := witness.testimony) is None:
+        return Step("wait", silent)
+    if told.commit is None or told.age_s is None:
+        return Step("wait", Hold("no_snapshot", "the store has no snapshot of it"))
+    if kind == NODE_LOST and told.lease == "held":
+        return Step("wait", Hold("lease_held", "its lease has not expired, so it may be running"))
+    if told.age_s > policy.most_age_s:
+        reason = f"what the store has is {told.age_s:.0f} s old, which is over maxSnapshotAge"
+        return Step("wait", Hold("snapshot_too_old", reason))
+    return Step("replace")
+
+
+def _obstacle(
+    pod: Member, policy: Policy, kind: str, crowd: int | None, now: datetime
+) -> Hold | None:
+    if crowd:
+        return Hold("mass_failure", f"{crowd} pods have had {kind}, so the cause may be shared")
+    if pod.role is None:
+        return Hold("no_owner", "nothing would start it on another node")
+    if pod.claims:
+        return Hold("has_claim", f"its next pod would get the claim {pod.claims[0]} as it is")
+    earlier = (move for move in recent(policy.moves, now) if move.uid != pod.uid)
+    if kind != NODE_LOST and any((m.role, m.condition) == (pod.role, kind) for m in earlier):
+        return Hold("moved_in_vain", "it was just rescheduled for the same fault")
+    return None

@@ -1,0 +1,128 @@
+"""What a plan can ask of the cluster. Each is safe to repeat, and names its object by UID."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol
+
+from cluster.api import Api
+from cluster.controller import names, times, witness
+from cluster.controller.fleet import Member
+from cluster.controller.witness import Witness
+from cluster.errors import Refused
+from cluster.inject.state import claim_like
+from cluster.objects import Object
+
+_GONE, _CONFLICT = 404, 409
+
+
+class Task(Protocol):
+    def run(self, api: Api) -> None: ...
+
+
+@contextmanager
+def _unless(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if error.code not in codes:
+            raise
+
+
+@dataclass(frozen=True)
+class Event:
+    about: Object
+    reason: str
+    message: str
+    occasion: str  # with the object and the reason, it names the Event, so none is made twice
+    at: datetime = field(compare=False)
+    warning: bool = True
+
+    def run(self, api: Api) -> None:
+        about = self.about
+        mark = hashlib.sha256(f"{about['uid']} {self.reason} {self.occasion}".encode()).hexdigest()
+        event = {
+            "metadata": {"name": f"{about['name'][:200].rstrip('.-')}.{mark[:16]}"},
+            "involvedObject": about,
+            "reason": self.reason,
+            "message": self.message[:1000],
+            "type": "Warning" if self.warning else "Normal",
+            "firstTimestamp": times.stamp(self.at),
+            "lastTimestamp": times.stamp(self.at),
+            "count": 1,
+            "source": {"component": names.NAME},
+        }
+        with _unless(_CONFLICT, _GONE):
+            api.post(names.core(about["namespace"], "events"), event)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The Events go first: once the patch has landed, no plan asks for them again."""
+
+    path: str
+    changes: Object
+    events: tuple[Event, ...] = ()
+
+    def run(self, api: Api) -> None:
+        for event in self.events:
+            event.run(api)
+        with _unless(_CONFLICT, _GONE):  # the next plan starts from the newer object
+            api.patch(self.path, self.changes)
+
+
+def annotate(pod: Member, changes: Mapping[str, str | None], events: list[Event]) -> Patch:
+    return Patch(pod.path, {"metadata": {"uid": pod.uid, "annotations": changes}}, tuple(events))
+
+
+@dataclass(frozen=True)
+class Ask:
+    pod: Member
+    image: str
+
+    def run(self, api: Api) -> None:
+        with _unless(_CONFLICT, _GONE):
+            found = api.get(self.pod.path)
+            if found["metadata"]["uid"] == self.pod.uid:
+                api.post(names.core(self.pod.namespace, "pods"), witness.make(found, self.image))
+
+
+@dataclass(frozen=True)
+class Delete:
+    """At once, without waiting for its node."""
+
+    pod: Member | Witness
+
+    def run(self, api: Api) -> None:
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.pod.uid}}
+        with _unless(_CONFLICT, _GONE):
+            api.delete(self.pod.path, options)
+
+
+@dataclass(frozen=True)
+class Evict:
+    pod: Member
+
+    def run(self, api: Api) -> None:
+        with _unless(_CONFLICT, _GONE):
+            api.evict(self.pod.namespace, self.pod.name, self.pod.uid)
+
+
+@dataclass(frozen=True)
+class MakeClaim:
+    """For a state folder. It belongs to the data's claim, and so lasts exactly as long."""
+
+    namespace: str
+    name: str
+    like: str
+
+    def run(self, api: Api) -> None:
+        path = names.core(self.namespace, "persistentvolumeclaims")
+        found = api.get(f"{path}/{self.like}")
+        kind = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+        owner = kind | {"name": self.like, "uid": found["metadata"]["uid"]}
+        metadata = {"name": self.name, "ownerReferences": [owner]}
+        with _unless(_CONFLICT):
+            api.post(path, kind | {"metadata": metadata, "spec": claim_like(found)})

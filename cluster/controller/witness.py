@@ -1,0 +1,124 @@
+"""A short-lived pod that reads a name's head with the protected pod's own credentials.
+
+The controller reads no Secret, so this is how it learns whether an owner still renews its lease.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from cluster.controller import names, times
+from cluster.objects import SIDECAR, Object, entries, mapping, named
+from cluster.pods import Pod
+
+_FROM_SPEC = (
+    *("serviceAccountName", "imagePullSecrets", "securityContext", "nodeSelector", "tolerations"),
+    *("priorityClassName", "runtimeClassName", "hostNetwork", "hostAliases"),
+    *("dnsPolicy", "dnsConfig"),
+)
+_CREDENTIALS = {"secret", "configMap", "projected", "csi"}
+_FIELD = re.compile(r"metadata\.(?:(name|uid)|(labels|annotations)\['(.+)'\])")
+
+
+class Testimony(Struct, frozen=True):
+    lease: Literal["held", "released", "expired"] | None
+    commit: str | None
+    age_s: float | None  # of the moment up to which the store has everything
+
+
+@dataclass(frozen=True, slots=True)
+class Witness:
+    namespace: str
+    name: str
+    uid: str
+    about: str
+    created: datetime
+    finished: datetime | None
+    testimony: Testimony | None
+    trouble: str
+
+    @property
+    def path(self) -> str:
+        return f"{names.core(self.namespace, 'pods')}/{self.name}"
+
+
+def read(found: Object) -> Witness | None:
+    pod = Pod(found)
+    about = mapping(pod.metadata, "labels").get(names.WITNESS)
+    if pod.name != _name(about):
+        return None
+    status = named(entries(mapping(found, "status"), "containerStatuses"), SIDECAR) or {}
+    ended, testimony, trouble = mapping(status, "state", "terminated"), None, pod.trouble
+    if ended.get("exitCode") == 0:
+        try:
+            testimony = msgspec.json.decode(ended.get("message", ""), type=Testimony)
+        except ValueError:
+            trouble = "it left no answer"
+    created = datetime.fromisoformat(pod.metadata["creationTimestamp"])
+    finished = times.parse(ended.get("finishedAt")) or (created if pod.finished else None)
+    return Witness(
+        pod.namespace, pod.name, pod.uid, str(about), created, finished, testimony, trouble
+    )
+
+
+def _name(uid: object) -> str:
+    return f"ridealong-witness-{uid}"
+
+
+def make(found: Object, image: str) -> Object:
+    """It has none of the pod's labels, or Services and budgets would count it."""
+    pod, spec = Pod(found), found["spec"]
+    sidecar = pod.sidecar or {}
+    volumes = [volume for volume in entries(spec, "volumes") if volume.keys() & _CREDENTIALS]
+    mounts = [mount for mount in entries(sidecar, "volumeMounts") if named(volumes, mount["name"])]
+    container = {
+        "name": SIDECAR,
+        "image": image,
+        "command": ["ridealong", "witness"],
+        "envFrom": entries(sidecar, "envFrom"),
+        "env": [_as_the_pod_has_it(variable, pod) for variable in entries(sidecar, "env")],
+        "volumeMounts": mounts,
+        "resources": mapping(sidecar, "resources"),
+        "securityContext": mapping(sidecar, "securityContext")
+        | {"capabilities": {"drop": ["ALL"]}},
+    }
+    elsewhere = {"nodeSelectorTerms": [away_from([pod.node or ""])]}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": _name(pod.uid),
+            "labels": {names.WITNESS: pod.uid},
+            "ownerReferences": [
+                {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
+            ],
+        },
+        "spec": {key: spec[key] for key in _FROM_SPEC if key in spec}
+        | {
+            "containers": [container],
+            "volumes": [volume for volume in volumes if named(mounts, volume["name"])],
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": spec.get("enableServiceLinks", True),
+            "affinity": {
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": elsewhere}
+            },
+        },
+    }
+
+
+def away_from(nodes: list[str]) -> Object:
+    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    return {"matchFields": fields}
+
+
+def _as_the_pod_has_it(variable: Object, pod: Pod) -> Object:
+    field = _FIELD.fullmatch(mapping(variable, "valueFrom", "fieldRef").get("fieldPath", ""))
+    if not field:
+        return variable
+    value = pod.metadata[field[1]] if field[1] else mapping(pod.metadata, field[2]).get(field[3])
+    return {"name": variable["name"], "value": str(value or "").replace("$", "$$")}

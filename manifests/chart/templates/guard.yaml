@@ -1,0 +1,40 @@
+# The webhook gets a policy's pods only once the controller has registered it. Until then, however
+# long the controller is down, the API server itself refuses them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ridealong-controller
+spec:
+  failurePolicy: Ignore  # a fault in this check must not stop every pod in the cluster
+  paramKind: {apiVersion: ridealong.dev/v1alpha1, kind: SnapshotPolicy}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  variables:
+    - name: labels
+      expression: object.metadata.?labels.orValue({})
+    - name: selected
+      expression: >-
+        params.spec.selector.?matchLabels.orValue({}).all(key,
+          key in variables.labels && variables.labels[key] == params.spec.selector.matchLabels[key])
+        && params.spec.selector.?matchExpressions.orValue([]).all(term,
+          (term.key in variables.labels
+            && (term.operator in ['Exists', 'DoesNotExist'] || variables.labels[term.key] in term.values))
+          == (term.operator in ['In', 'Exists']))
+  validations:
+    - expression: >-
+        !variables.selected
+        || object.spec.?initContainers.orValue([]).exists(c, c.name == 'ridealong')
+        || object.spec.containers.exists(c, c.name == 'ridealong')
+      messageExpression: >-
+        'SnapshotPolicy ' + params.metadata.name + ' selects this pod, and is not ready to protect it.'
+        + ' See its status, and whether the ridealong controller runs.'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ridealong-controller
+spec:
+  policyName: ridealong-controller
+  validationActions: [Deny]
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}  # each policy of the pod's namespace

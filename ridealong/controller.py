@@ -1,0 +1,76 @@
+"""`controller`, and the `witness` that it sends to the store."""
+
+import gc
+import secrets
+import socket
+import sys
+from datetime import timedelta
+
+import msgspec
+
+from backends.clock import Clock
+from backends.errors import BadSettings
+from cluster.api import connect
+from cluster.controller.controller import Config, Controller
+from cluster.controller.fleet import DRAIN_TAINTS
+from cluster.controller.witness import Testimony
+from ridealong import injection, pod_files, signals, values
+from ridealong.settings import Settings
+from sidecar.status import from_head
+
+
+def _address(text: str) -> tuple[str, int]:
+    if (address := values.address(text)) is None:
+        raise BadSettings("the controller needs this port")
+    return address
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise BadSettings(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def config(settings: Settings) -> Config:
+    if not (image := settings.environ.get("RIDEALONG_IMAGE", "").strip()):
+        raise BadSettings("RIDEALONG_IMAGE is not set. Set it to the image that pods are to get.")
+    life_s = settings.get("certificate_life", lambda text: values.duration(text, 30))
+    return Config(
+        namespace=settings.get("controller_namespace", str),
+        identity=f"{socket.gethostname()}_{secrets.token_hex(4)}",
+        image=image,
+        defaults=injection.defaults(image),
+        listen=settings.get("controller_listen", _address),
+        webhook=settings.get("webhook_listen", _address),
+        most_failing=settings.get("max_failing", _count),
+        poll_s=settings.get("poll_interval", lambda text: values.duration(text, 1)),
+        taints=frozenset([*DRAIN_TAINTS, *(settings.optional("drain_taints", values.items) or ())]),
+        certificate_life=timedelta(seconds=life_s),
+    )
+
+
+def run(settings: Settings, kubeconfig: str | None, context: str | None) -> None:
+    chosen = config(settings)
+    api = connect(kubeconfig, context, settings.environ, rights="")
+    controller = Controller(api, Clock(), chosen)
+    chosen.defaults.check({})  # its imports, which the first admission would otherwise wait for
+    # An admission must not wait long for a plan to give up the interpreter, or for the collector.
+    sys.setswitchinterval(0.001)
+    gc.freeze()
+    signals.listen(signals.STOPPING, lambda *_: controller.stop())
+    controller.run()
+
+
+def witness(settings: Settings) -> None:
+    remote = settings.remote(head_only=True)
+    status, age_s = from_head(settings.name(), remote.store, remote.read_head()), None
+    if status.commit and status.state == "released":
+        age_s = 0.0
+    elif status.commit:
+        safe_as_of = status.safe_as_of or status.commit.time
+        # The store's clock bounds it too, in case the owner's ran ahead of ours.
+        age_s = max((remote.clock.now() - safe_as_of).total_seconds(), status.lease_age_s or 0.0)
+    told = Testimony(status.lease, status.commit.id if status.commit else None, age_s)
+    print(line := msgspec.json.encode(told).decode())
+    if settings.in_pod:
+        pod_files.say_last_words(line)

@@ -1,0 +1,85 @@
+"""The controller, installed as a user installs it."""
+
+import json
+from contextlib import contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.cluster.harness.layout import RIDEALONG_IMAGE
+from tests.cluster.kube import Pod, call, kubectl, until
+from tests.cluster.workloads import MANIFESTS
+
+HOME = "ridealong-system"
+NAME = "ridealong-controller"
+
+
+def install(**values):
+    flags = [f"--set={key}={value}" for key, value in ({"image": RIDEALONG_IMAGE} | values).items()]
+    chart = ("ridealong", MANIFESTS / "chart", "-n", HOME, "--create-namespace")
+    call("helm", "upgrade", "--install", *chart, *flags, "--wait", "--timeout=3m")
+
+
+def uninstall():
+    call("helm", "uninstall", "ridealong", "-n", HOME, "--ignore-not-found", "--wait")
+    until(lambda: not replicas(), "the controller to be gone")
+
+
+def replicas():
+    return [Pod(pod) for pod in json.loads(kubectl("-n", HOME, "get", "pods", "-ojson"))["items"]]
+
+
+def await_replicas():
+    until(lambda: [pod.ready for pod in replicas()] == [True, True], "both replicas")
+
+
+def leader():
+    def holder():
+        held = kubectl("-n", HOME, "get", "lease", NAME, "-ojsonpath={.spec.holderIdentity}")
+        return next((pod for pod in replicas() if held.startswith(f"{pod.name}_")), None)
+
+    return until(holder, "a leader")
+
+
+def metrics(pod):
+    text = kubectl("get", "--raw", f"/api/v1/namespaces/{HOME}/pods/{pod.name}:9478/proxy/metrics")
+    return {
+        " ".join([s.name.removeprefix("ridealong_controller_"), *s.labels.values()]): s.value
+        for family in text_string_to_metric_families(text)
+        for s in family.samples
+    }
+
+
+@contextmanager
+def stopped():
+    kubectl("-n", HOME, "scale", "deployment", NAME, "--replicas=0")
+    try:
+        until(lambda: not replicas(), "the controller to stop")
+        yield
+    finally:
+        kubectl("-n", HOME, "scale", "deployment", NAME, "--replicas=2")
+        await_replicas()
+
+
+def policy(name, apps=None, **spec):
+    """For the pods whose label `app` is one of `apps`, or else its own name."""
+    selector = {"matchExpressions": [{"key": "app", "operator": "In", "values": apps or [name]}]}
+    usual = {"selector": selector, "volumes": ["data"], "secret": "ridealong"}
+    settings = {"lease-ttl": "10s"} | spec.pop("settings", {})
+    return {
+        "apiVersion": "ridealong.dev/v1alpha1",
+        "kind": "SnapshotPolicy",
+        "metadata": {"name": name},
+        "spec": usual | spec | {"settings": settings},
+    }
+
+
+def adopt(space, *policies):
+    space.apply(*policies)
+    space.kubectl("wait", "--for=condition=Ready", "snapshotpolicies", "--all", "--timeout=90s")
+
+
+def plain(workload):
+    """With nothing of ridealong's."""
+    spec = workload["spec"].get("jobTemplate", workload)["spec"]
+    del spec.get("template", workload)["metadata"]["annotations"]
+    return workload
