@@ -13,7 +13,7 @@ from tests.soak.apps import NOBODY, postgresql, python, shell
 PACED_S = 70
 PACE = 200  # transactions a second
 FLAT_OUT_S = 32  # two saves at the default window
-PAIRS = 3
+PAIRS = 4
 
 SQLITE = """
 import os, random, sqlite3, time

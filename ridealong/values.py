@@ -15,7 +15,7 @@ from snapshots.head import Keep
 T = TypeVar("T", bound=str)
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _TERM = rf"({_NUMBER})\s*(ms|s|m|h|d|w)\s*"
 _LONGEST_S = 365 * 86400
 

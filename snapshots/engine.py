@@ -18,6 +18,7 @@ from snapshots.native.stored import Stored
 from snapshots.pausing import Pauser
 from snapshots.progress import Progress
 from snapshots.remote import Remote
+from snapshots.rescue import Rescue
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,13 @@ def open_engine(setup: Setup) -> Engine:
     from snapshots.native.engine import NativeEngine
 
     return NativeEngine(setup)
+
+
+def rescue_for(setup: Setup, keyring: Keyring, earlier: Rescue | None) -> Rescue:
+    """One process's rescued copies share a repository, for as long as that lasts."""
+    if earlier and not earlier.expired:
+        return earlier
+    return Rescue(setup.remote, keyring, setup.state.record.history)
 
 
 def refuse_if_strict(config: Config, *, consistent: bool) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+import msgspec
+
 from cluster.controller import names, times
 from cluster.inject import state
 from cluster.inject.containers import REQUESTS_MOUNT
-from cluster.objects import FLUSH, RESTORE, SIDECAR, Object, entries, mapping, named
+from cluster.objects import FLUSH, PREFIX, RESTORE, SIDECAR, Object, entries, mapping, named
 from cluster.pods import Pod
 
 # What autoscalers and spot handlers put on a node that is about to go.
@@ -21,6 +23,7 @@ DRAIN_TAINTS = (
     "aws-node-termination-handler/scheduled-maintenance",
     "aws-node-termination-handler/rebalance-recommendation",
 )
+_OWN = (["ridealong", "controller"], ["ridealong", "witness"])
 _NOTES = (names.CONDITION, names.NOTIFIED, names.HELD, names.FLUSHED, FLUSH)
 
 
@@ -40,6 +43,8 @@ class Member:
     labels: Mapping[str, str]
     node: str | None
     protected: bool
+    asks: bool  # by its annotations
+    origin: Mapping[str, str] | None  # None unless a policy protected it
     address: tuple[str, int] | None
     started: bool  # its sidecar has been ready, so it should answer
     leaving: bool
@@ -86,7 +91,7 @@ def role(pod: Object) -> str | None:
 def member(found: Object) -> Member | None:
     pod, spec, status = Pod(found), mapping(found, "spec"), mapping(found, "status")
     protected = bool(pod.sidecar and named(entries(spec, "initContainers"), RESTORE))
-    if pod.finished or (is_left_alone(spec) and not protected):
+    if pod.finished or (named(entries(spec, "containers"), SIDECAR) or {}).get("command") in _OWN:
         return None
     annotations = mapping(pod.metadata, "annotations")
     claims = {v["name"]: mapping(v, "persistentVolumeClaim") for v in entries(spec, "volumes")}
@@ -102,6 +107,8 @@ def member(found: Object) -> Member | None:
         mapping(pod.metadata, "labels"),
         pod.node,
         protected,
+        f"{PREFIX}volumes" in annotations,
+        _origin(annotations.get(names.ORIGIN)),
         (status["podIP"], pod.port) if protected and pod.port and status.get("podIP") else None,
         started,
         pod.leaving,
@@ -112,3 +119,10 @@ def member(found: Object) -> Member | None:
         REQUESTS_MOUNT["name"] in claims,
         (str(own), str(like)) if awaits else None,
     )
+
+
+def _origin(text: str | None) -> dict[str, str] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, str]) if text else None
+    except ValueError:
+        return None

@@ -5,12 +5,14 @@ from datetime import datetime
 
 from cluster.controller import names, times
 from cluster.controller.fleet import Member, Node
+from cluster.controller.policy import Policy
 from cluster.controller.polling import Answer
 
 NODE_LOST = "node_lost"
 UNREACHABLE = "sidecar_unreachable"
 UNPROTECTED = "unprotected"
-_OURS = (NODE_LOST, UNREACHABLE, UNPROTECTED)
+POLICY_CHANGED = "policy_changed"
+_OURS = (NODE_LOST, UNREACHABLE, UNPROTECTED, POLICY_CHANGED)
 VOLUME_FAULTS = tuple(
     f"volume_{kind}"
     for kind in ("missing", "replaced", "read_only", "io_error", "low_space", "low_inodes")
@@ -22,16 +24,18 @@ _MISSES = 3  # of polls in a row
 class Fault:
     since: datetime
     message: str
-    confirmed: bool = True  # False if it is only the last that was known
+    seen: datetime | None  # when it last held for sure; None if nothing has been heard of it
 
 
-def faults(pod: Member, node: Node | None, answer: Answer | None) -> dict[str, Fault]:
+def faults(
+    pod: Member, policy: Policy | None, node: Node | None, answer: Answer | None, now: datetime
+) -> dict[str, Fault]:
     if not pod.protected:
         message = (
-            "It started without ridealong, so its data is not saved. Its next pod will be "
-            "protected; copy out what is on an emptyDir before you replace it."
+            "It started without ridealong, so its data is not saved. Replace it, after copying "
+            "out what is on an emptyDir, and renaming any container of its own named ridealong."
         )
-        return {UNPROTECTED: Fault(pod.created, message)}
+        return {UNPROTECTED: Fault(pod.created, message, now)}
     known = {
         key.removeprefix(names.CONDITION): since
         for key, value in pod.notes.items()
@@ -39,28 +43,32 @@ def faults(pod: Member, node: Node | None, answer: Answer | None) -> dict[str, F
     }
     if answer and answer.report:
         found = {
-            each.type: Fault(times.parse(each.since) or pod.created, each.message)
+            each.type: Fault(times.parse(each.since) or pod.created, each.message, answer.at)
             for each in answer.report.conditions
             if each.type not in _OURS
         }
     else:
         # Silence is not recovery.
-        found = {k: Fault(v, "", False) for k, v in known.items() if k not in _OURS}
+        found = {k: Fault(v, "", None) for k, v in known.items() if k not in _OURS}
     if node and node.lost_since:
-        found[NODE_LOST] = Fault(node.lost_since, f"Its node, {node.name}, is not ready.")
+        found[NODE_LOST] = Fault(node.lost_since, f"Its node, {node.name}, is not ready.", now)
     elif answer and answer.failures >= _MISSES and not pod.leaving:
         message = (
             f"Its sidecar does not answer ({answer.error}). See its log, and let the controller "
             "through any NetworkPolicy."
         )
-        found[UNREACHABLE] = Fault(known.get(UNREACHABLE, answer.at), message)
+        found[UNREACHABLE] = Fault(known.get(UNREACHABLE, answer.at), message, now)
     elif UNREACHABLE in known and not (answer and answer.report):
-        found[UNREACHABLE] = Fault(known[UNREACHABLE], "", False)
+        found[UNREACHABLE] = Fault(known[UNREACHABLE], "", None)
+    if pod.origin is not None and not (policy and pod.origin.items() <= policy.origin().items()):
+        change = "gives another secret, store or name" if policy else "no longer selects it"
+        message = f"Its next pod may start empty, since the policy {change}."
+        found[POLICY_CHANGED] = Fault(known.get(POLICY_CHANGED, now), message, now)
     return found
 
 
 def is_at_risk(found: dict[str, Fault], answer: Answer | None) -> bool:
-    """A crash now might lose more than the window."""
+    """If the pod went now, the next might lack more than a window."""
     state = answer.report.state if answer and answer.report else None
     return state in ("behind", "failing", "fenced") or any(
         kind in found for kind in (*_OURS, *VOLUME_FAULTS)

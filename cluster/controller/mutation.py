@@ -4,6 +4,7 @@ The pod is put back into its workload as the template, and `inject` does the res
 are the same, and so is the name: a workload can change between the two and keep its history.
 """
 
+import json
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -17,6 +18,8 @@ from cluster.inject.request import Defaults, ours
 from cluster.inject.workload import KINDS, Warn, Workload, is_workload
 from cluster.objects import PREFIX, Object, ensure, entries, mapping, named
 from cluster.pods import Pod
+
+_ALIKE = ("DaemonSet", "ReplicaSet", "ReplicationController", "Node")
 
 
 def protect(
@@ -32,7 +35,7 @@ def protect(
         raise BadManifest(f"SnapshotPolicy {policy.name} is not valid. {policy.problem}")
     own = ours(mapping(pod, "metadata", "annotations"))
     flags = {k: v for k, v in (policy.settings if policy else {}).items() if k not in own}
-    original = _workload(pod, owners, "name" in own | flags)
+    original = _workload(pod, owners, "name" in own | flags, warn)
     templates = [mapping(claim, "metadata") for claim in Workload(original).claim_templates]
     if named(templates, state.NAME) and "state-volume" not in own:
         flags.setdefault("state-volume", state.NAME)  # left by an earlier `inject`
@@ -55,20 +58,26 @@ def protect(
     if injected.gains_claim_template or injected.claim:
         lasting = next(volume for volume in injected.data if volume.outlives_pod)
         result["metadata"]["annotations"][names.STATE_CLAIM_LIKE] = claims[lasting.name]
+    if policy:
+        result["metadata"]["annotations"][names.ORIGIN] = json.dumps(policy.origin(own))
     moves = reschedule.recent(policy.moves if policy else (), now)
     if left := sorted({move.node for move in moves if move.role == fleet.role(pod)}):
         _steer(result["spec"], left)
     return result
 
 
-def _workload(pod: Object, owners: Sequence[Object], has_name: bool) -> Object:
+def _workload(pod: Object, owners: Sequence[Object], has_name: bool, warn: Warn) -> Object:
     known = [owner for owner in owners if is_workload(owner)]
     if not known:
-        if (owner := Pod(pod).controller) and not has_name:
-            raise BadManifest(
-                f"It belongs to a {owner['kind']}, so no name is known to follow it. Set "
-                f"{PREFIX}name to one that its next pod will have too, and no other."
-            )
+        if kind := (Pod(pod).controller or {}).get("kind"):
+            if kind in _ALIKE:
+                raise BadManifest(f"The pods of a {kind} would share a name. Use a StatefulSet.")
+            if not has_name:
+                raise BadManifest(
+                    f"It belongs to a {kind}, so no name is known to follow it. Set "
+                    f"{PREFIX}name to one that its next pod will have too, and no other."
+                )
+            warn(f"Make sure that no other pod of its {kind} has the same {PREFIX}name.")
         return pod | {"apiVersion": "v1", "kind": "Pod"}
     top, spec = known[-1], known[0]["spec"]
     spec = spec | {"template": {"metadata": pod["metadata"], "spec": pod["spec"]}}

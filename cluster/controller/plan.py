@@ -21,6 +21,7 @@ from cluster.controller.tasks import Ask, Delete, Evict, MakeClaim, Task
 from cluster.controller.witness import Witness
 
 Key = tuple[str, str]  # the kind of task, and its object's UID
+_Case = tuple[Member, Policy | None, dict[str, Fault]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
     def __init__(self, world: World, image: str, most_failing: int) -> None:
         self._world = world
         self._image = image
+        self._most_failing = most_failing
         self._nodes = {node.name: node for node in world.nodes}
         self._witnesses = {(each.namespace, each.about): each for each in world.witnesses}
         self._tallies = {policy.uid: Tally() for policy in world.policies}
@@ -46,14 +48,8 @@ class Plan:
         self.counts: Counter[tuple[str, str]] = Counter()  # for the metrics
 
         cases = self._cases()
-        sharing: defaultdict[str, set[str]] = defaultdict(set)
-        for pod, _, found in cases:
-            for kind in found:
-                sharing[kind].add(pod.uid)
-        for policy in world.policies:
-            for move in reschedule.recent(policy.moves, world.now):
-                sharing[move.condition].add(move.uid)
-        self._crowds = {k: len(uids) for k, uids in sharing.items() if len(uids) > most_failing}
+        moved = reschedule.recent((m for p in world.policies for m in p.moves), world.now)
+        self._crowds = reschedule.Crowds({pod.uid: found for pod, _, found in cases}, moved)
 
         for case in cases:
             self._attend(*case)
@@ -65,8 +61,9 @@ class Plan:
             if patch := summary.patch(policy, tally, pods, registered, world.now):
                 self.tasks["status", policy.uid] = patch
 
-    def _cases(self) -> list[tuple[Member, Policy | None, dict[str, Fault]]]:
-        world, cases = self._world, []
+    def _cases(self) -> list[_Case]:
+        world = self._world
+        cases: list[_Case] = []
         by_namespace: defaultdict[str, list[Policy]] = defaultdict(list)
         for policy in world.policies:
             by_namespace[policy.namespace].append(policy)
@@ -74,10 +71,10 @@ class Plan:
             policies = matching(by_namespace.get(pod.namespace, ()), pod.labels)
             for loser in policies[1:]:
                 self._tallies[loser.uid].overridden += 1
-            if pod.protected or policies:
-                node = self._nodes.get(pod.node or "")
-                found = health.faults(pod, node, world.answers.get(pod.uid))
-                cases.append((pod, policies[0] if policies else None, found))
+            if pod.protected or pod.asks or policies:
+                first, node = next(iter(policies), None), self._nodes.get(pod.node or "")
+                found = health.faults(pod, first, node, world.answers.get(pod.uid), world.now)
+                cases.append((pod, first, found))
             elif pod.notes:
                 cases.append((pod, None, {}))
         return cases
@@ -100,11 +97,11 @@ class Plan:
             tally.matched += 1
             tally.protected += pod.protected
             tally.at_risk += at_risk
-            for kind in reschedule.due(policy, "Notify", found, world.now):
+            for kind in reschedule.due(policy, "Notify", found):
                 notes.notify(kind, found[kind], policy.reference)
                 self.counts["notified", kind] += 1
-            if cause := reschedule.cause(pod, policy, found, world.now):
-                if hold := self._reschedule(pod, policy, cause):
+            if cause := reschedule.cause(pod, policy, found):
+                if hold := self._reschedule(pod, policy, cause, found[cause]):
                     notes.hold(hold, found[cause])
                 else:
                     notes.keep(names.HELD)  # while another witness is on its way
@@ -113,10 +110,12 @@ class Plan:
         if patch := notes.patch():
             self.tasks["annotate", pod.uid] = patch
 
-    def _reschedule(self, pod: Member, policy: Policy, cause: str) -> Hold | None:
+    def _reschedule(self, pod: Member, policy: Policy, cause: str, fault: Fault) -> Hold | None:
         now, tally = self._world.now, self._tallies[policy.uid]
         witness = self._witnesses.get((pod.namespace, pod.uid))
-        step = reschedule.step(pod, policy, cause, self._crowds.get(cause), witness, now)
+        alike = self._crowds.size(cause, fault.since)
+        crowd = alike if alike > self._most_failing else None
+        step = reschedule.step(pod, policy, cause, crowd, witness, now)
         decided = next(
             (m for m in policy.moves if (m.uid, m.condition, m.done) == (pod.uid, cause, False)),
             None,

@@ -1,6 +1,6 @@
 """A SnapshotPolicy, and which of several applies to a pod. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +13,8 @@ from cluster.errors import BadManifest
 from cluster.inject import request
 from cluster.inject.request import Defaults
 from cluster.objects import PREFIX, Object
+
+_ORIGIN = ("secret", "store", "name")
 
 
 class Move(Struct, frozen=True):
@@ -59,6 +61,10 @@ class Policy:
         kind = {"apiVersion": names.POLICIES.removeprefix("/apis/"), "kind": "SnapshotPolicy"}
         return kind | {"namespace": self.namespace, "name": self.name, "uid": self.uid}
 
+    def origin(self, own: Container[str] = ()) -> dict[str, str]:
+        """What it says of where a pod's history is, unless the pod says so itself."""
+        return {name: self.settings.get(name, "") for name in _ORIGIN if name not in own}
+
 
 def read(found: Object, defaults: Defaults) -> Policy:
     """The API server has applied the CRD's schema and defaults."""
@@ -98,10 +104,14 @@ def _settings(spec: Object) -> dict[str, str]:
 def _problem(selector: Selector, settings: Mapping[str, str], defaults: Defaults) -> str | None:
     if problem := selector.problem():
         return f"In its selector, {problem}."
+    if "$(POD_NAME)" not in settings.get("name", "$(POD_NAME)"):
+        return "The pods that it selects would share its `name`. Put $(POD_NAME) in that."
     try:
         request.check(request.ours({PREFIX + k: v for k, v in settings.items()}), defaults)
     except BadManifest as error:
         return str(error)
+    except Exception as error:  # one namespace's policy must not stop the controller
+        return f"Its settings cannot be read ({error!r})."
     return None
 
 

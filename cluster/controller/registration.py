@@ -5,8 +5,8 @@ waits for the webhook, and no other pod ever meets it.
 """
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from cluster.controller.names import NAME
 from cluster.controller.policy import Policy
@@ -14,6 +14,8 @@ from cluster.controller.selectors import Selector
 from cluster.objects import PREFIX, SIDECAR, Object
 
 PATH = "/inject"
+_MOST_BYTES = 1_000_000
+_ENTRY_BYTES = 3500  # mostly its three certificates
 _NAMESPACE = "kubernetes.io/metadata.name"
 _LACKS_IT = {
     "name": "has-no-ridealong",
@@ -29,9 +31,8 @@ _ASKS = {
 def entries(policies: Iterable[Policy], namespace: str, bundle: str) -> list[Object]:
     """With every default spelt out, so that they can be compared with what the server holds."""
     places: defaultdict[Selector, set[str]] = defaultdict(set)
-    for policy in policies:
-        if not policy.selector.problem():
-            places[policy.selector].add(policy.namespace)
+    for policy in _that_fit(policies):
+        places[policy.selector].add(policy.namespace)
     service = {"namespace": namespace, "name": NAME, "path": PATH, "port": 443}
     pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "scope": "Namespaced"}
     common = {
@@ -60,6 +61,22 @@ def entries(policies: Iterable[Policy], namespace: str, bundle: str) -> list[Obj
         "matchConditions": [_ASKS, _LACKS_IT],
     }
     return [common | entry for entry in (*by_label, by_annotation)]
+
+
+def _that_fit(policies: Iterable[Policy]) -> Iterator[Policy]:
+    """Oldest first. An object too large to store would stop the certificates' renewal too."""
+    seen: set[Selector] = set()
+    spent: Counter[str] = Counter()
+    total = 0
+    for policy in sorted(policies, key=lambda policy: (policy.rank[1], policy.uid)):
+        size = len(policy.namespace) + 4
+        size += 0 if policy.selector in seen else _ENTRY_BYTES + len(repr(policy.selector))
+        fits = total + size <= _MOST_BYTES and spent[policy.namespace] + size <= _MOST_BYTES // 8
+        if fits and not policy.selector.problem():
+            seen.add(policy.selector)
+            spent[policy.namespace] += size
+            total += size
+            yield policy
 
 
 def _name(selector: Selector) -> str:

@@ -1,6 +1,8 @@
 """Whether a failing pod may be replaced. No I/O."""
 
-from collections.abc import Iterable
+from bisect import bisect, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
@@ -30,30 +32,46 @@ class Step:
     hold: Hold | None = None
 
 
-def due(policy: Policy, action: str, found: dict[str, Fault], now: datetime) -> list[str]:
+def due(policy: Policy, action: str, found: dict[str, Fault]) -> list[str]:
     """The conditions that have outlasted their threshold."""
     return [
         reaction.condition
         for reaction in policy.reactions
         if reaction.action == action
         and (fault := found.get(reaction.condition))
-        and fault.confirmed
-        and (now - fault.since).total_seconds() >= reaction.after_s
+        and fault.seen
+        and (fault.seen - fault.since).total_seconds() >= reaction.after_s
     ]
 
 
-def cause(pod: Member, policy: Policy, found: dict[str, Fault], now: datetime) -> str | None:
+def cause(pod: Member, policy: Policy, found: dict[str, Fault]) -> str | None:
     # Only a StatefulSet waits for a pod that is being deleted before it makes the next.
     if not pod.protected or policy.problem or (pod.leaving and not pod.keeps_name):
         return None
-    ripe = due(policy, "Reschedule", found, now)
+    ripe = due(policy, "Reschedule", found)
     if NODE_LOST in found:  # only force would replace it, and that needs its own opt-in
         return NODE_LOST if NODE_LOST in ripe else None
     return None if pod.leaving else next((kind for kind in CAUSES if kind in ripe), None)
 
 
 def recent(moves: Iterable[Move], now: datetime) -> list[Move]:
-    return [move for move in moves if now - (times.parse(move.at) or now) < RECENT]
+    return [move for move in moves if not move.done or now - (times.parse(move.at) or now) < RECENT]
+
+
+class Crowds:
+    """How many pods fail alike. A fault from long before or after has another cause."""
+
+    def __init__(self, found: Mapping[str, dict[str, Fault]], moved: Iterable[Move]) -> None:
+        self._starts: defaultdict[str, list[datetime]] = defaultdict(list)
+        for faults in found.values():
+            for kind, fault in faults.items():
+                insort(self._starts[kind], fault.since)
+        self._gone = Counter(m.condition for m in moved if m.condition not in found.get(m.uid, ()))
+
+    def size(self, kind: str, since: datetime) -> int:
+        starts, key = self._starts[kind], lambda start: start - since
+        near = bisect(starts, RECENT, key=key) - bisect(starts, -RECENT, key=key)
+        return near + self._gone[kind]
 
 
 def step(

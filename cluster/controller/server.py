@@ -20,7 +20,7 @@ _MOST_BYTES = 4 << 20
 _MOST_CONNECTIONS = 256
 _AT_ONCE = 16
 _IDLE_S = 120  # longer than the API server keeps a connection, so that it is the one to close it
-_BUSY_S = 10
+_HANDSHAKE_S = 10
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -48,7 +48,7 @@ class _Server(socketserver.ThreadingTCPServer):
         if not self._room.acquire(blocking=False):
             return
         try:
-            request.settimeout(_BUSY_S)
+            request.settimeout(_HANDSHAKE_S)
             with suppress(OSError):
                 secured = self._tls().wrap_socket(request, server_side=True) if self._tls else None
                 with secured or request as connection:
@@ -73,10 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
         if not route or not re.fullmatch("[0-9]{1,9}", length) or int(length) > _MOST_BYTES:
             self.send_error(400 if route else 404)
             return
+        request = self.rfile.read(int(length))
         with self.server.working:
-            self.connection.settimeout(_BUSY_S)
-            code, kind, body = route(self.rfile.read(int(length)))
-        self.connection.settimeout(_IDLE_S)
+            code, kind, body = route(request)
         self.send_response(code)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))

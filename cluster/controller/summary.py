@@ -34,7 +34,7 @@ def patch(
     if policy.problem:
         ready = False, "Invalid", f"{policy.problem} Until that is mended, its pods are refused."
     elif not registered:
-        ready = False, "NotRegistered", "The webhook does not get its pods yet."
+        ready = False, "NotRegistered", "The webhook does not get its pods, so they are refused."
     else:
         ready = True, "Registered", "Its new pods are protected."
     halted = (True, "MassFailure", tally.halt) if tally.halt else (False, "NoMassFailure", "")
@@ -85,7 +85,7 @@ def _moves(
     for move in policy.moves:
         pod = pods.get(move.uid)
         if not move.done and (pod is None or (pod.leaving and move.condition != NODE_LOST)):
-            done.append(replace(move, done=True))
+            done.append(replace(move, done=True, at=times.stamp(now)))
             message = f"Replaced {move.pod}, which had {move.condition} on {move.node}."
             events.append(Event(policy.reference, "Rescheduled", message, move.uid, now))
     kept = max(_OLDER_MOVES, len(reschedule.recent(done, now)))

@@ -1,6 +1,7 @@
 """What a plan can ask of the cluster. Each is safe to repeat, and names its object by UID."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from cluster.api import Api
 from cluster.controller import names, times, witness
 from cluster.controller.fleet import Member
 from cluster.controller.witness import Witness
-from cluster.errors import Refused
+from cluster.errors import ClusterDenied, Refused
 from cluster.inject.state import claim_like
 from cluster.objects import Object
+
+log = logging.getLogger(__name__)
 
 _GONE, _CONFLICT = 404, 409
 
@@ -54,8 +57,11 @@ class Event:
             "count": 1,
             "source": {"component": names.NAME},
         }
-        with _unless(_CONFLICT, _GONE):
-            api.post(names.core(about["namespace"], "events"), event)
+        try:
+            with _unless(_CONFLICT, _GONE):
+                api.post(names.core(about["namespace"], "events"), event)
+        except ClusterDenied as error:  # a quota, say, must not hold up a flush
+            log.warning("No Event was made for %s: %s %s", about["name"], self.message, error)
 
 
 @dataclass(frozen=True)

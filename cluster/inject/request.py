@@ -49,7 +49,7 @@ SETTINGS = (
     ),
 )
 
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d\d?|[KMGTPE]i|[mkMGTPE])?", re.ASCII)
+_QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)([eE]\d\d?|[KMGTPE]i|[mkMGTPE])?", re.ASCII)
 _FORMS = {
     "secret": (r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "the name of a Secret"),
     "image": (r"[\w][\w.:/@\[\]-]*", "an image, such as registry.example/ridealong:1"),

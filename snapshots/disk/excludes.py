@@ -1,6 +1,7 @@
 """gitignore patterns, matched from each volume's top."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ def _rule(text: str) -> _Rule:
     anchored = body if "/" in body else f"**/{body}"
     try:
         pattern = GitIgnoreSpecPattern(anchored + ("/*" if anchored.endswith("/**") else "") + _END)
-    except ValueError:
+    except (ValueError, re.error):
         raise refusal from None
     return _Rule(text, not text.startswith("!"), text.endswith("/"), pattern)
 

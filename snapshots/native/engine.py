@@ -11,7 +11,7 @@ from snapshots.catalog import Commit, SavedVolume
 from snapshots.disk import inotify
 from snapshots.disk.inotify import Events, Inotify
 from snapshots.disk.volume import Volume
-from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict
+from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict, rescue_for
 from snapshots.errors import Damaged
 from snapshots.guard import Guard
 from snapshots.history import History
@@ -227,8 +227,7 @@ class NativeEngine:
         fingerprint = f"{keyring.key_id[:16]}:{_fingerprint(cut, disk)}"
         if not cut.volumes_in_use or (fingerprint == self._state.record.rescued and not cut.mapped):
             return
-        if self._rescue is None or self._rescue.expired:
-            self._rescue = Rescue(self._setup.remote, keyring, self._state.record.history)
+        self._rescue = rescue_for(self._setup, keyring, self._rescue)
         with ExitStack() as stack:
             transaction = stack.enter_context(self._rescue.begin().undone_on_failure())
             writer = stack.enter_context(PackWriter(transaction))

@@ -9,7 +9,7 @@ from snapshots.disk import changes, content
 from snapshots.disk.changes import Baseline, Hints, Survey
 from snapshots.disk.scan import Listing, scan
 from snapshots.disk.watcher import Watcher
-from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict
+from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict, rescue_for
 from snapshots.guard import Guard, warn_of_shrinking
 from snapshots.history import History
 from snapshots.keys import Keyring
@@ -163,8 +163,7 @@ class ResticEngine:
         needless = (in_history and not survey.adds_anything) or survey.listing.is_empty
         if needless or fingerprint == self._state.record.rescued:
             return
-        if self._rescue is None or self._rescue.expired:
-            self._rescue = Rescue(self._setup.remote, keyring, self._state.record.history)
+        self._rescue = rescue_for(self._setup, keyring, self._rescue)
         with self._rescue.begin().undone_on_failure() as transaction:
             with self._restic.session(transaction) as session:
                 captured = camera.capture(session, survey, None, new_id())

@@ -274,7 +274,8 @@ def test_a_restart_in_the_middle_of_a_reaction_neither_repeats_nor_forgets_it(sp
     until(lambda: columns(space, "app")[:3] == ["1", "1", "0"], "calm")
 
     assert (new.node, new.run("cat /data/note")) == (kube.other(old.node), "kept\n")
-    assert status(space, "app")["rescheduled"] == [move | {"done": True}]
+    [made] = status(space, "app")["rescheduled"]
+    assert (made["uid"], made["done"]) == (old.uid, True)
     assert len(events(space, "Rescheduled")) == len(events(space, "VolumeLowSpace")) == 1
     assert [Pod(pod).uid for pod in space.pods()] == [new.uid]
 
@@ -333,4 +334,8 @@ def test_uninstalling_leaves_a_pod_running_and_saving(space, first_certificates,
     assert (tmp_path / "copy/note").read_text() == "later"
     assert is_untouched(space, pod)
     assert refusal(space, plain(workloads.bare_pod("bystander"))) == ""
-    assert kubectl("get", "mutatingwebhookconfigurations,validatingadmissionpolicies") == ""
+    assert NAME not in kubectl("get", "mutatingwebhookconfigurations,validatingadmissionpolicies")
+
+    chart.install(replicas=0)
+    annotated = workloads.bare_pod("annotated")
+    until(lambda: "not ready to add it" in refusal(space, annotated), "the other guard")

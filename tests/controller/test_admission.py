@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -113,6 +114,8 @@ def test_what_cannot_be_protected_is_refused_with_the_cause():
     assert "No answer" in refused(pod, [], policy())
     pod["metadata"] |= owned_by("StatefulSet", "../../secrets/x")
     assert "not the name" in refused(pod, [], policy())
+    pod["metadata"] |= owned_by("DaemonSet")
+    assert "would share a name" in refused(pod, [], policy(settings={"name": "$(POD_NAME)"}))
     pod["metadata"] |= owned_by("Cluster", version="operator.example/v1")
     assert "belongs to a Cluster" in refused(pod, [], policy())
     named = admitted(pod, [], policy(settings={"name": "db/$(POD_NAME)"}))
@@ -161,3 +164,24 @@ def test_one_bad_selector_does_not_spoil_the_registration(labels):
     entries = registration.entries(known, "home", "bundle")
     assert (len(entries), registration.registered(known, entries)) == (2, {"uid-good"})
     assert "is not a label's" in known[1].problem
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("exclude", "[a-Z]*", "ridealong.dev/exclude"),
+        ("wait", "11s" * 500 + "x", "is not a duration"),
+        ("cpu-limit", "1" * 200_000 + "x", "is not a quantity"),
+        ("name", "db/$(POD_INDEX)", "would share"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_setting_is_only_its_policys_problem(name, value, said):
+    assert said in policy(settings={name: value}).problem
+
+
+def test_one_namespace_cannot_fill_the_registration():
+    many = [policy(f"p{n}", selector={"matchLabels": {"n": str(n)}}) for n in range(400)]
+    late = dataclasses.replace(policy("late", 9), namespace="other")
+    known = registration.registered([late, *many], registration.entries([late, *many], "home", ""))
+    assert (len(known), "uid-late" in known) == (36, True)

@@ -1,13 +1,16 @@
 """Plans carried out on a cluster in memory. tests/cluster has the same on a real one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from cluster.controller import fleet, names, times, witness
 from cluster.controller import policy as policies
+from cluster.controller.health import Fault
 from cluster.controller.plan import Plan, World
 from cluster.controller.polling import Answer, Condition, Flush, Report
+from cluster.controller.reschedule import Crowds
 from cluster.errors import Refused
 from cluster.objects import FLUSH
 from tests.controller.samples import DEFAULTS, at, metadata, owned_by, policy_object
@@ -46,6 +49,7 @@ class Cluster:
             for n in range(count)
         }
         self.now, self.testimony, self.answer = 0, GOOD, Answer(at(0), Report("saved"))
+        self.polled = 10**6  # the last poll, once that time has come
         self.events, self.removed, self.writes_left = {}, [], None
 
     def fail(self, condition, since=0):
@@ -68,7 +72,10 @@ class Cluster:
                 [fleet.node(self.node, fleet.DRAIN_TAINTS)],
                 [policies.read(json.loads(json.dumps(self.policy)), DEFAULTS)],
                 {"uid-rule"},
-                {pod.uid: self.answer for pod in members if self.answer},
+                {
+                    pod.uid: replace(self.answer, at=at(min(self.now, self.polled)))
+                    for pod in members
+                },
                 {},
             )
             try:
@@ -159,6 +166,38 @@ def test_a_live_owner_goes_only_for_a_volume_fault_that_it_still_reports():
     assert cluster.fail(BROKEN).run(300).removed == [("web-0", "evicted")]
 
 
+def test_a_fault_counts_only_for_as_long_as_it_was_seen():
+    cluster = Cluster(condition=BROKEN).fail(BROKEN)
+    cluster.polled = 55
+    assert cluster.run(300).removed == []
+
+
+def test_old_faults_of_others_do_not_trip_the_limit():
+    def crowd(*starts):
+        found = {str(n): {LOST: Fault(at(start), "", None)} for n, start in enumerate(starts)}
+        return Crowds(found, []).size(LOST, at(0))
+
+    assert (crowd(0, -599, 599), crowd(0, -601, -9999, 601)) == (3, 1)
+
+
+def test_a_pod_is_warned_when_its_next_would_not_find_its_history():
+    cluster, changed = Cluster(), names.CONDITION + "policy_changed"
+    cluster.pods["web-0"]["metadata"]["annotations"] = {names.ORIGIN: '{"secret": "store"}'}
+    for spec, warned in (
+        ({"window": "5s", "settings": {"store": "s3://overridden"}}, False),
+        ({"secret": "another"}, True),
+        ({"secret": "store"}, False),
+        ({"selector": {"matchLabels": {"not": "it"}}}, True),
+    ):
+        cluster.policy["spec"] |= spec
+        assert (changed in cluster.run(cluster.now + 10).notes()) == warned
+
+
+def test_a_namesake_container_does_not_pass_for_protection():
+    cluster = Cluster(initContainers=[], containers=[{"name": "ridealong"}, {"name": "app"}])
+    assert (cluster.run(10).reasons, cluster.policy["status"]["atRisk"]) == (["Unprotected"], 1)
+
+
 def test_nothing_is_deleted_without_the_opt_in_for_that_condition():
     assert Cluster(condition=BROKEN).fail(BROKEN).fail(LOST).run(300).removed == []
     noticed = Cluster(action="Notify").fail(LOST).run(300)
@@ -227,7 +266,7 @@ def test_a_witness_has_the_pods_name_and_none_of_its_disks_or_labels():
     pod = Cluster().pods["web-0"]
     pod["metadata"]["labels"] = {"app": "web"}
     made = witness.make(pod, "image:2")
-    env = {each["name"]: each["value"] for each in made["spec"]["containers"][0]["env"]}
+    env = {each["name"]: each.get("value") for each in made["spec"]["containers"][0]["env"]}
     assert (env["POD_NAME"], env["RIDEALONG_NAME"]) == ("web-0", "$(POD_NAMESPACE)/$(POD_NAME)")
     assert [volume["name"] for volume in made["spec"]["volumes"]] == ["ridealong-secret"]
     assert made["metadata"]["labels"] == {names.WITNESS: "uid-web-0"}

@@ -116,6 +116,24 @@ def test_a_clone_and_a_seed_stand_alone(site):
     ]
 
 
+@on("file")
+def test_a_copy_can_cross_stores_and_start_from_an_earlier_commit(site):
+    production = site.seed({"file": "old"})
+    (old,) = ids(production)
+    production.write({"file": "new"}).cycle()
+    (site.folder / "other").mkdir()
+    other = f"file://{site.folder}/other"
+
+    production.run("clone", "qa", "--to-store", other)
+    cloned = site.pod("cloned", name="qa", store=other, on_empty="fail")
+    seed = {"seed_from": NAME, "seed_store": site.settings["store"], "seed_at": old}
+    seeded = site.pod("seeded", store=other, **seed)
+
+    for pod, text in ((cloned, "new"), (seeded, "old")):
+        pod.cycle()
+        assert pod.texts() == {"file": text}
+
+
 def destroy_on_a_terminal(pod, answer):
     ours, theirs = pty.openpty()
     os.write(ours, f"{answer}\n".encode())

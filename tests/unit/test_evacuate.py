@@ -45,8 +45,8 @@ class Cluster:
             p for p in self.pods if wanted in ("", p["spec"]["nodeName"], p["metadata"]["name"])
         ]
 
-    def post(self, path, eviction):
-        if not eviction["deleteOptions"]["dryRun"]:
+    def evict(self, namespace, pod, uid, *, dry_run):
+        if not dry_run:
             self.pods = [*self.pods[1:], *self.successors]
 
     def execute(self, namespace, name, container, command, timeout_s):

@@ -120,7 +120,7 @@ spec:
                         type: string
                         maxLength: 32
                         enum: [
-                          node_lost, sidecar_unreachable, unprotected,
+                          node_lost, sidecar_unreachable, unprotected, policy_changed,
                           volume_missing, volume_replaced, volume_read_only, volume_io_error,
                           volume_low_space, volume_low_inodes, volume_changed,
                           behind, fuzzy, fenced, polling, app_held, cannot_pause,
@@ -137,7 +137,7 @@ spec:
                 observedGeneration: {type: integer}
                 matched: {description: Pods that this policy applies to., type: integer}
                 protected: {description: Those of them that have ridealong., type: integer}
-                atRisk: {description: Those that a crash now might cost more than the window., type: integer}
+                atRisk: {description: Those whose next pod might lack more than a window., type: integer}
                 overridden: {description: Pods that it selects and another policy applies to., type: integer}
                 conditions:
                   type: array

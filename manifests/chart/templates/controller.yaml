@@ -104,3 +104,18 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: ridealong-controller
+  annotations: {admissions.enforcer/disabled: "true"}  # or AKS would keep editing its selectors
+{{- if hasPrefix "system-" .Values.priorityClassName }}
+---
+# GKE allows such a class only in a namespace that has a quota for it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: ridealong-controller
+  namespace: {{ .Release.Namespace }}
+spec:
+  hard: {pods: "100"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ quote .Values.priorityClassName }}]}
+{{- end }}

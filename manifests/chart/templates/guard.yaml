@@ -1,5 +1,6 @@
 # The webhook gets a policy's pods only once the controller has registered it. Until then, however
 # long the controller is down, the API server itself refuses them.
+{{- $hasIt := "object.spec.?initContainers.orValue([]).exists(c, c.name == 'ridealong') || object.spec.containers.exists(c, c.name == 'ridealong')" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -23,9 +24,7 @@ spec:
           == (term.operator in ['In', 'Exists']))
   validations:
     - expression: >-
-        !variables.selected
-        || object.spec.?initContainers.orValue([]).exists(c, c.name == 'ridealong')
-        || object.spec.containers.exists(c, c.name == 'ridealong')
+        !variables.selected || {{ $hasIt }}
       messageExpression: >-
         'SnapshotPolicy ' + params.metadata.name + ' selects this pod, and is not ready to protect it.'
         + ' See its status, and whether the ridealong controller runs.'
@@ -38,3 +37,26 @@ spec:
   policyName: ridealong-controller
   validationActions: [Deny]
   paramRef: {selector: {}, parameterNotFoundAction: Allow}  # each policy of the pod's namespace
+---
+# The same for a pod that asks by annotation, before the controller's first start.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ridealong-annotated
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  validations:
+    - expression: >-
+        !('ridealong.dev/volumes' in object.metadata.?annotations.orValue({})) || {{ $hasIt }}
+      message: This pod asks for ridealong, and the ridealong controller is not ready to add it.
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ridealong-annotated
+spec:
+  policyName: ridealong-annotated
+  validationActions: [Deny]
