@@ -22,7 +22,7 @@ from snapshots.native.reading import describe, read_file
 from snapshots.native.records import Record
 from snapshots.native.sink import SMALL_FILE, Sink, StagingFull
 from snapshots.native.tree import MOST_ENTRIES, Draft, Tree
-from snapshots.native.walk import Disk, Look
+from snapshots.native.walk import Disk, Look, sweep
 from snapshots.pausing import CannotPause, Pauser
 
 _PASSES_BEFORE_A_PAUSE = 3
@@ -233,12 +233,16 @@ class Cut:
             pause.confirm()
             self._late.add(self._eyes.watcher.take())
             self._events.add(self._late)
-            if self._late.keys:
+            if self._late.keys or (self._late.lost and self._differs_by_stat()):
                 pause.give_up("something outside the app writes to the volumes. Stop that")
             done = not self._again
         self._on_read = on_read
         sink.drain()
         return done
+
+    def _differs_by_stat(self) -> bool:
+        tree = self.draft.onto(self.draft.base.frozen())
+        return any(sweep(self._eyes.disk, tree, folder_times=False))
 
     def _check_room(self, keys: Collection[Key]) -> None:
         count = sum(entries for entries, _ in self.draft.totals.values())

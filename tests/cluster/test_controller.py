@@ -132,6 +132,7 @@ def test_a_claim_gets_a_state_claim_that_lasts_as_long(space):
     adopt(space, policy("app"))
     space.apply(plain(on_a_local_claim(space)))
     old = space.ready("app-0")
+    old.run("echo kept > /data/note")
     old.delete()
     assert space.ready("app-0", after=old).status()["restore"]["outcome"] == "kept"
     [owner] = space.get("pvc", "ridealong-state-app-0")["metadata"]["ownerReferences"]

@@ -5,7 +5,9 @@ import mmap
 import os
 import random
 import threading
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -19,9 +21,10 @@ from snapshots.errors import Damaged, FileError
 from snapshots.head import Keep
 from snapshots.history import History
 from snapshots.layout import new_id
-from snapshots.native import nodes, records, stored, workers
+from snapshots.native import nodes, reading, records, stored, workers
 from snapshots.native.checkpoint import Snapshot, fold_tree
 from snapshots.native.tree import TOP, Tree
+from snapshots.pausing import CannotPause
 from snapshots.repository.packs import PackWriter
 from snapshots.upkeep.verify import Depth, verify
 from tests.interop.test_gc import during_the_prune
@@ -144,6 +147,34 @@ def test_the_umask_leaves_no_mark_on_a_restore(node):
     finally:
         os.umask(usual)
     assert trees.describe(copy) == trees.describe(node.folder)
+
+
+@pytest.mark.parametrize("polling", [False, True])
+@pytest.mark.parametrize("outsider", [False, True])
+def test_a_pause_proves_nothing_if_another_writer_goes_on(node, monkeypatch, polling, outsider):
+    def write():
+        with (node.folder / "folder/small").open("a") as file:
+            file.write("more")
+
+    def read_then_write(*arguments):
+        found = reading.read_file(*arguments)
+        if outsider or not paused:
+            write()
+        return found
+
+    def give_up(reason):
+        raise CannotPause(reason)
+
+    paused, pause = [], SimpleNamespace(check=list, confirm=list, give_up=give_up)
+    node.pauser = SimpleNamespace(
+        sees_app=True, paused=lambda: paused.append(1) or nullcontext(pause)
+    )
+    node.restart()
+    if polling:
+        monkeypatch.setattr("snapshots.disk.inotify.Inotify.begin_scan", lambda _: None)
+    monkeypatch.setattr("snapshots.native.cut.read_file", read_then_write)
+    write()
+    assert (node.save().consistency, paused) == ("fuzzy" if outsider else "consistent", [1])
 
 
 def test_an_overflow_of_events_loses_nothing(node):
