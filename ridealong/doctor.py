@@ -89,7 +89,7 @@ class _Patient:
         protect.hooks(self._settings)
         self._settings.report_file()
         self._settings.seed()
-        return f"{len(config.volumes)} volumes, with a window of {config.window_s:g} s."
+        return f"Volumes: {len(config.volumes)}. Window: {config.window_s:g} s."
 
     def store_answers(self) -> str:
         remote = self._settings.remote(head_only=True, most_patience_s=5)
@@ -139,7 +139,7 @@ class _Patient:
         if troubles:
             raise _Warning(" ".join(troubles))
         count = sum(volume.entries for volume in listing.volumes.values())
-        return f"They are writable, and all {count} entries are readable."
+        return f"They are writable, and every entry is readable ({count} in all)."
 
     def owners_can_be_restored(self) -> str:
         groups = {os.getegid(), *os.getgroups()}
@@ -192,7 +192,7 @@ class _Patient:
                 f"the node, raise fs.inotify.max_user_watches from {limit} to "
                 f"{max(limit, folders) * 4}, and fs.inotify.max_user_instances if many pods watch."
             )
-        return f"{folders} folders are within the limit of {limit} watches."
+        return f"The folders take {folders} of the {limit} watches that are allowed."
 
 
 def _require_writable(folder: Path, what: str) -> None:

@@ -60,7 +60,8 @@ def status_text(status: Status) -> str:
     if status.rollback:
         rows.append(("Rollback", f"to {status.rollback}, at the next start"))
     if status.history_bytes is not None:
-        rows.append(("History", f"{status.history_commits} commits, {size(status.history_bytes)}"))
+        commits = f"{status.history_commits} commit{'s' * (status.history_commits != 1)}"
+        rows.append(("History", f"{commits}, {size(status.history_bytes)}"))
     for title, run in (("Last gc", status.last_gc), ("Last verify", status.last_verify)):
         if run:
             ending = f"failed with exit code {run.exit_code}" if run.exit_code else "ok"

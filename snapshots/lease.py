@@ -100,7 +100,9 @@ class Lease:
     def _observe(self, seen: Seen) -> None:
         self.seen = seen
         if (seen.head.history, seen.head.epoch) != self._term or seen.head.destroyed:
-            self.give_up(f"{seen.head.owner} took it over in epoch {seen.head.epoch}")
+            # A command that borrows the name leaves it released, under its last owner's id.
+            doubt = ", or a command such as gc did" if seen.head.lease.released else ""
+            self.give_up(f"{seen.head.owner} took it over in epoch {seen.head.epoch}{doubt}")
 
     def give_up(self, reason: str) -> None:
         self.fenced = self.fenced or Fenced(

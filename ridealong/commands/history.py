@@ -99,7 +99,7 @@ def rollback(
         print(render.as_json({"rollback": None}) if as_json else said)
         return
     target = work.undo(settings.remote()) if when is None else work.ask(settings.remote(), when)
-    said = f"The next start goes back to {render.commit_text(target.ref)}. Restart the pod."
+    said = f"The next start goes back to {render.commit_text(target.ref)}. Restart the app."
     print(render.as_json({"rollback": target.ref}) if as_json else said)
 
 

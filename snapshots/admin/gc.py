@@ -54,6 +54,7 @@ def gc(worker: Worker, keep: Keep, timeout_s: float, nudge: Callable[[], None]) 
         if asked and upkeep.gc and upkeep.gc.answers == asked.id:
             return _answer(upkeep.gc, seen.head.owner)
         if not is_owned(remote, seen):
+            worker.restic()  # before an owner is fenced for nothing
             if lease := Lease.borrow(remote, seen):
                 return _alone(worker, lease, keep)
         elif remote.clock.monotonic() >= deadline:

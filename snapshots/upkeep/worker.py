@@ -19,12 +19,14 @@ class Worker:
     progress: Progress
     check: Callable[[], None] = lambda: None  # raises to stop the work
 
-    def session(self, transaction: Transaction) -> AbstractContextManager[Session]:
+    def restic(self) -> Restic:
         """With a cache of its own: a shared one would hide damage, and lose what a save needs."""
         try:
-            restic = Restic.find(self.scratch)
+            return replace(Restic.find(self.scratch), nice=True)
         except ResticFailed as error:
             raise ResticFailed(
                 f"Pruning and verifying need restic, though saving does not: {error}"
             ) from None
-        return replace(restic, nice=True).session(transaction, self.check)
+
+    def session(self, transaction: Transaction) -> AbstractContextManager[Session]:
+        return self.restic().session(transaction, self.check)

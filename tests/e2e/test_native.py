@@ -24,6 +24,9 @@ def test_saving_and_restoring_need_no_restic_and_upkeep_says_what_it_lacks(site)
     sidecar = old.up()
     trees.fill_awkwardly(old.data)
     sidecar.terminate().wait()
+    epoch = old.json("status")["epoch"]
+    old.start("gc").fails(ResticFailed, "need restic")
+    assert old.json("status")["epoch"] == epoch
     new.run("restore")
     assert trees.describe(new.data) == trees.describe(old.data)
 
