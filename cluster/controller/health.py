@@ -60,7 +60,7 @@ def faults(
         found[UNREACHABLE] = Fault(known.get(UNREACHABLE, answer.at), message, now)
     elif UNREACHABLE in known and not (answer and answer.report):
         found[UNREACHABLE] = Fault(known[UNREACHABLE], "", None)
-    if pod.origin is not None and not (policy and pod.origin.items() <= policy.origin().items()):
+    if pod.origin is not None and not (policy and policy.leads_to(pod.origin)):
         change = "gives another secret, store or name" if policy else "no longer selects it"
         message = f"Its next pod may start empty, since the policy {change}."
         found[POLICY_CHANGED] = Fault(known.get(POLICY_CHANGED, now), message, now)

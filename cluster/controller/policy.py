@@ -65,6 +65,9 @@ class Policy:
         """What it says of where a pod's history is, unless the pod says so itself."""
         return {name: self.settings.get(name, "") for name in _ORIGIN if name not in own}
 
+    def leads_to(self, origin: Mapping[str, str]) -> bool:
+        return origin.items() <= self.origin().items()
+
 
 def read(found: Object, defaults: Defaults) -> Policy:
     """The API server has applied the CRD's schema and defaults."""

@@ -113,6 +113,8 @@ def _obstacle(
         return Hold("mass_failure", f"{crowd} pods have had {kind}, so the cause may be shared")
     if pod.role is None:
         return Hold("no_owner", "nothing would start it on another node")
+    if pod.origin is not None and not policy.leads_to(pod.origin):
+        return Hold("policy_changed", "its next pod might not find its history")
     if pod.claims:
         return Hold("has_claim", f"its next pod would get the claim {pod.claims[0]} as it is")
     earlier = (move for move in recent(policy.moves, now) if move.uid != pod.uid)

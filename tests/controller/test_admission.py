@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from cluster.controller import names, registration, times
 from cluster.controller import policy as policies
-from cluster.controller import registration, times
 from cluster.controller.admission import Admission
 from cluster.controller.selectors import Selector
 from cluster.errors import ClusterUnavailable
@@ -83,6 +83,9 @@ def test_annotations_override_the_policy_or_stand_for_one():
     pod["metadata"]["annotations"] = {"ridealong.dev/window": "2s"}
     found = settings(admitted(pod, owners, policy(window="5s", settings={"wait": "1m"})))
     assert (found["RIDEALONG_WINDOW"], found["RIDEALONG_WAIT"]) == ("2s", "1m")
+    pod["metadata"]["annotations"]["ridealong.dev/store"] = "s3://own"
+    origin = admitted(pod, owners, policy())["metadata"]["annotations"][names.ORIGIN]
+    assert json.loads(origin) == {"secret": "store", "name": ""}
     assert review(pod, owners).keys() == {"uid", "allowed", "warnings"}
 
     pod["metadata"]["annotations"] |= {"ridealong.dev/volumes": "data", "ridealong.dev/secret": "s"}

@@ -208,7 +208,9 @@ def test_pods_that_could_not_move_are_left():
     claim = {"name": "other", "persistentVolumeClaim": {"claimName": "disk"}}
     claimed, bare = Cluster(volumes=[*SPEC["volumes"], claim]), Cluster()
     del bare.pods["web-0"]["metadata"]["ownerReferences"]
-    for cluster, code in ((claimed, "has_claim"), (bare, "no_owner")):
+    changed = Cluster()
+    changed.pods["web-0"]["metadata"]["annotations"] = {names.ORIGIN: '{"secret": "former"}'}
+    for cluster, code in ((claimed, "has_claim"), (bare, "no_owner"), (changed, "policy_changed")):
         assert cluster.fail(LOST).run(200).notes()[names.HELD] == code
 
 
