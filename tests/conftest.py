@@ -1,6 +1,7 @@
 """An environment that cannot reach a real account, and servers that start when first needed."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,10 @@ def pytest_configure():
         BOTO_CONFIG=os.devnull,
         GOOGLE_APPLICATION_CREDENTIALS="/nonexistent/credentials.json",
     )
+    # nohup and `&` leave these ignored, which the processes under test would inherit.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     # So that pytest also works when it is run directly, after a first `make test`.
     tools = Path(__file__).parent.parent / ".tools" / "bin"
     # Hundreds of processes start, and would each compile the SDKs if Python may not cache them.

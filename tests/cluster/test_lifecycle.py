@@ -119,8 +119,11 @@ def test_a_failed_restore_says_why_in_kubectl_describe(space):
     space.set_secret(**space.settings | {"RIDEALONG_PASSWORD": "another"})
     old.delete()
 
-    until(lambda: "Exit Code:    14" in space.kubectl("describe", "pod", "app-0"), "the failure")
-    lines = space.kubectl("describe", "pod", "app-0").splitlines()
+    def described():
+        text = space.kubectl("describe", "pod", "app-0", check=False)
+        return "Exit Code:    14\n" in text and text  # the old app may show 143
+
+    lines = until(described, "the failure").splitlines()
     message = next(line for line in lines if line.strip().startswith("Message:"))
     assert "password" in message
     assert "{" not in message
