@@ -5,7 +5,6 @@ Each job does one step for many chunks before the next step, which keeps the CPU
 
 import gc
 import hashlib
-import os
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
@@ -121,7 +120,6 @@ def _batches(wanted: Sequence[Wanted]) -> Iterator[Sequence[Wanted]]:
 
 
 def serve() -> None:
-    os.nice(10)  # the app comes first
     gc.set_threshold(50_000)
     while True:
         try:

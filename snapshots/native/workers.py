@@ -102,8 +102,7 @@ def _start() -> "subprocess.Popen[bytes]":
         },
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        # Out of reach of Ctrl-C, but in our session, or autogroups would outweigh its niceness.
-        process_group=0,
+        start_new_session=True,  # a terminal's Ctrl-C must not end the last save
         preexec_fn=linux.die_with_parent,  # an orphan could write into the next restore
     )
     for pipe in filter(None, (child.stdin, child.stdout)):
