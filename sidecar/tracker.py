@@ -3,16 +3,20 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from backends.clock import Clock
+from backends.errors import RidealongError
 from sidecar import schedule
 from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
+from sidecar.headroom import Headroom
 from sidecar.hooks import Hooks
 from sidecar.tenure import Tenure
+from snapshots import linux
 from snapshots.catalog import Commit
 from snapshots.config import Config
 from snapshots.engine import Engine, Saved
@@ -47,6 +51,7 @@ class Tracker:
         self._engine = engine
         self._conditions = conditions
         self._hooks = hooks
+        self._headroom = Headroom(linux.memory_limit(), conditions)
         self._why_fuzzy = why_fuzzy
         self._on_look = on_look
         self._on_commit = on_commit
@@ -216,6 +221,11 @@ class Tracker:
         if saved:
             self._save_times_s.append(self._clock.monotonic() - started)
             self._announce(saved)
+            self._headroom.judge(saved.commit.volumes)
+        elif self._headroom.in_doubt:
+            with suppress(RidealongError):  # advice must not fail a save
+                newest = self._tenure.newest()
+                self._headroom.judge(newest.volumes if newest else ())
         self._thorough_next = self._in_doubt = False
         if saved and promised and not saved.complete:
             raise NotConsistent(

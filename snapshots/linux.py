@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -23,6 +24,15 @@ def boot_id() -> str:
 def has_capability(bit: int) -> bool:
     status = Path("/proc/self/status").read_text()
     return bool(int(status.split("CapEff:")[1].split()[0], 16) >> bit & 1)
+
+
+def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """A container's, in bytes, under either version of cgroups."""
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limit = int((cgroup / file).read_text())
+            return limit if limit < 1 << 60 else None
+    return None
 
 
 def mount_points() -> set[bytes]:

@@ -37,6 +37,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} reports {{ $labels.type }}"
+      - alert: RidealongMemoryLimitLow
+        expr: ridealong_condition_since_seconds{type="low_memory_limit"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} may have outgrown the memory that its restore is allowed"
       - alert: RidealongHistoryDamaged
         expr: ridealong_last_verify_success == 0
         for: 30m

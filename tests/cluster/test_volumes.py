@@ -4,7 +4,7 @@ from tests.cluster import workloads
 from tests.cluster.claims import on_a_local_claim
 from tests.cluster.harness import hosts
 from tests.cluster.harness.layout import NODES
-from tests.cluster.kube import kubectl, other
+from tests.cluster.kube import kubectl, other, until
 from tests.cluster.workloads import IDLE, container, stateful_set
 
 AS_ROOT = {"securityContext": {}, "containers": [container(IDLE, securityContext={})]}
@@ -111,3 +111,23 @@ def test_without_a_user_any_users_files_are_saved_and_restored(space):
 
     assert new.run(describe) == before
     assert new.status()["conditions"] == []
+
+
+def test_a_volume_that_outgrows_the_memory_limit_says_so_in_each_pod(space):
+    def warning(pod):
+        found = {each["type"]: each["message"] for each in pod.status()["conditions"]}
+        return found.get("low_memory_limit")
+
+    space.protect(stateful_set("app", settings={"memory-limit": "300Mi"}))
+    old = space.ready("app-0")
+    old.run("echo small > /data/file")
+    old.flush()
+    assert warning(old) is None
+
+    old.run("truncate -s 1G /data/large")
+    old.flush()
+    assert "the limit here is 300 MiB" in warning(old)
+
+    old.delete()
+    new = space.ready("app-0", after=old)
+    until(lambda: warning(new), "the warning, with nothing written")

@@ -123,7 +123,7 @@ spec:
                           node_lost, sidecar_unreachable, unprotected, policy_changed,
                           volume_missing, volume_replaced, volume_read_only, volume_io_error,
                           volume_low_space, volume_low_inodes, volume_changed,
-                          behind, fuzzy, fenced, polling, app_held, cannot_pause,
+                          behind, fuzzy, fenced, polling, app_held, cannot_pause, low_memory_limit,
                           before_hook_failed, after_hook_failed, history_damaged,
                           checkpoint_failed, gc_failed, verify_failed, mend_failed,
                           store_unavailable, access_denied, missing_bucket, unfit_store,
