@@ -17,7 +17,9 @@ def pod_on(tmp_path):
 
         def unpack(fixture):
             with tarfile.open(Path(__file__).with_name(f"{fixture}.tar.gz")) as archive:
-                archive.extractall(site.bucket, filter="data")
+                # Python has filters only from 3.11.4.
+                archive.extraction_filter = getattr(tarfile, "data_filter", None)
+                archive.extractall(site.bucket)
             pod = site.pod("pod")
             pod.settings["volumes"] = f"db={pod.data}/db,files={pod.data}/files"
             return pod
