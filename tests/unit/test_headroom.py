@@ -15,7 +15,13 @@ def volumes(entries, size):
 
 @pytest.mark.parametrize(
     ("entries", "size", "peak"),
-    [(105_200, 4.4e8, 334), (1_052_000, 4.4e9, 1084), (1, 1e9, 297), (1, 1e10, 935)],
+    [
+        (105_200, 4.4e8, 334),
+        (100_002, 4.4e8, 333),
+        (1_052_000, 4.4e9, 1084),
+        (1, 1e9, 297),
+        (1, 1e10, 935),
+    ],
 )
 def test_the_estimate_is_a_little_over_each_benchmarks_peak(entries, size, peak):
     assert peak <= restore_needs(volumes(entries, size)) / MIB <= peak * 1.25
@@ -31,6 +37,8 @@ def test_the_condition_lasts_while_the_volume_is_too_large():
     assert "about 1700 MiB of memory, and the limit here is 1024 MiB" in condition.message
 
     headroom.judge(volumes(1, 1e10))
+    assert conditions.all() == []
+
     Headroom(128 * MIB, conditions).judge(volumes(100, 1e6))
     assert conditions.all() == []
 
