@@ -14,11 +14,16 @@ from snapshots.head import CommitRef, Consistency, Digest, Id, Kind, Time
 VOLUME_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 
 
-class SavedVolume(Struct, frozen=True):
+class SavedVolume(Struct, frozen=True, omit_defaults=True):
     name: Annotated[str, Meta(pattern=f"^{VOLUME_NAME}$")]
     path: str  # where it is in the restic snapshot
     entries: int
     bytes: int
+    holes: int = 0  # how many of those bytes are in the holes of sparse files, if that is known
+
+    @property
+    def data_bytes(self) -> int:
+        return self.bytes - self.holes
 
 
 class Commit(Struct, frozen=True, omit_defaults=True):

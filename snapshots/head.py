@@ -14,6 +14,7 @@ from snapshots.errors import Damaged, NewerFormat
 from snapshots.layout import ID
 
 FORMAT = 1
+REPORT_WHEN_BEHIND_S = 1.0  # how often an owner that is behind renews `alive_at`
 
 Id = Annotated[str, Meta(pattern=f"^{ID}$")]
 Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
@@ -95,6 +96,7 @@ class Head(Struct, frozen=True):
     rollback: Id | None = None  # the commit that the next restore goes back to
     totals: Totals | None = None
     upkeep: Upkeep = Upkeep()
+    alive_at: Time | None = None  # the owner's last report, by the clock that dates its commits
 
     @property
     def has_history(self) -> bool:

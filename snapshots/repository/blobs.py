@@ -7,6 +7,7 @@ from typing import Literal
 import zstandard
 
 from snapshots.crypto import Buffer, Key
+from snapshots.repository import zeros
 
 Kind = Literal["data", "tree"]
 Sealed = tuple[bytes, bytes, int]  # a chunk's id, its sealed bytes, and its length if compressed
@@ -52,11 +53,17 @@ def decompress(packed: bytes, most: int = _LARGEST) -> bytes:
 def open_blob(key: Key, sealed: Buffer, blob_id: str, uncompressed_length: int) -> bytes:
     """Raises ValueError unless it is authentic and is the blob that was asked for."""
     plain = key.open(sealed)
+    if uncompressed_length > _PIECE and _is_zeros(plain, blob_id, uncompressed_length):
+        return bytes(uncompressed_length)  # untouched pages take no memory
     if uncompressed_length:
         plain = decompress(plain, uncompressed_length)
     if name_of(plain) != blob_id:
         raise ValueError("its content is not what its id says")
     return plain
+
+
+def _is_zeros(packed: bytes, blob_id: str, size: int) -> bool:
+    return zeros.is_zeros(bytes.fromhex(blob_id), size) and packed == zeros.compressed(size)
 
 
 def seal_file(key: Key, document: bytes) -> bytes:
