@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,15 @@ class MeteredStore:
         self.requests = Counter(dict.fromkeys(KINDS, 0))
         self.failures = Counter(dict.fromkeys(KINDS, 0))
         self.bytes = Counter(up=0, down=0)
+        self.bytes_in_flight = 0
+        self._uploads = 0
+        self._sent_s = self._sending_since = 0.0
+
+    @property
+    def sending_s(self) -> float:
+        """How long any upload has been under way."""
+        with self._lock:
+            return self._sent_s + (time.monotonic() - self._sending_since if self._uploads else 0)
 
     @property
     def url(self) -> str:
@@ -50,9 +60,26 @@ class MeteredStore:
         return download
 
     def put(self, key: str, body: IO[bytes]) -> None:
-        with self._request("put"):
+        start, size = body.tell(), body.seek(0, os.SEEK_END)
+        body.seek(start)
+        with self._request("put"), self._sending(size):
             self._store.put(key, body)
-        self._add(self.bytes, "up", body.seek(0, os.SEEK_END))
+        self._add(self.bytes, "up", size)
+
+    @contextmanager
+    def _sending(self, size: int) -> Iterator[None]:
+        self._count_upload(1, size)
+        try:
+            yield
+        finally:
+            self._count_upload(-1, size)
+
+    def _count_upload(self, sign: int, size: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._sent_s += now - self._sending_since if self._uploads else 0
+            self._sending_since, self._uploads = now, self._uploads + sign
+            self.bytes_in_flight += sign * size
 
     def get_versioned(self, key: str) -> Versioned:
         with self._request("get"):

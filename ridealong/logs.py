@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from snapshots.progress import Advance
+from snapshots.progress import Advance, duration, size
 
 log = logging.getLogger(__name__)
 
@@ -47,23 +47,18 @@ def set_up(level: str) -> None:
         logger.setLevel(level.upper())
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
 @contextmanager
 def progress_lines(label: str, total: int) -> Iterator[Advance]:
-    said_at = time.monotonic()
+    began = said_at = time.monotonic()
 
     def advance(done: int) -> None:
         nonlocal said_at
         if time.monotonic() - said_at >= _PROGRESS_EVERY_S:
             said_at = time.monotonic()
-            log.info("%s: %s of %s.", label, size(done), size(total))
+            left_s = (said_at - began) * (total - done) / done if done else 0
+            left = f", about {duration(left_s)} left" if left_s > 0 else ""
+            # A file may have grown since it was counted.
+            log.info("%s: %s of %s%s.", label, size(done), size(max(done, total)), left)
 
     yield advance
 
@@ -86,4 +81,4 @@ def progress(label: str, total: int) -> Iterator[Advance]:
     )
     with bars.Progress(*columns, console=Console(stderr=True), transient=True) as display:
         task = display.add_task(label, total=total)
-        yield lambda done: display.update(task, completed=done)
+        yield lambda done: display.update(task, completed=done, total=max(done, total))

@@ -73,7 +73,10 @@ PROTECTION = (
         "While writes are unsaved for longer than the window.",
         "warn",
     ),
-    Option("max_pause", "TIME", "The longest that a snapshot may hold the app still.", "1s"),
+    Option(
+        "max_pause", "TIME", "How long a snapshot may hold the app. If set, never longer.", "1s"
+    ),
+    Option("long_pause", "TIME", "Otherwise, the most for a rare pause that needs more.", "10s"),
     Option("before_hook", "COMMAND|URL", "To run, or to POST to, before each snapshot."),
     Option("after_hook", "COMMAND|URL", "The same after it, whether or not it succeeded."),
     Option("hook_timeout", "TIME", "How long a hook may take.", "10s"),

@@ -49,6 +49,10 @@ def _node(settings: Settings) -> Iterator[Node]:
 def _endpoints(settings: Settings, protector: "Protector") -> Iterator[None]:
     from sidecar.endpoints import serve_http
 
+    # The threads that the Protector starts report for themselves.
+    threading.excepthook = lambda failure: protector.liveness.died(
+        failure.thread.name if failure.thread else "unknown", failure.exc_value
+    )
     with ExitStack() as stack:
         stack.enter_context(serve_control(protector, settings.state_dir()))
         if address := settings.listen():
@@ -143,6 +147,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
 
         def pass_on(number: int, app_got_it_too: bool) -> None:
             if number in keeper.ENDING:
+                protector.announce_stop()
                 protector.let_the_app_go()
             if not (app_got_it_too and app.started):
                 app.send(number)

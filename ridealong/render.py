@@ -6,10 +6,10 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from ridealong.logs import size
 from sidecar.status import Status
 from snapshots.catalog import Commit
 from snapshots.head import CommitRef
+from snapshots.progress import size
 
 _MEANING = {
     "starting": "the sidecar is starting",
@@ -40,7 +40,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def status_text(status: Status) -> str:
     rows = [("Name", f"{status.name} in {status.store}")]
-    rows.append(("State", f"{status.state}: {_MEANING[status.state]}"))
+    state = f"{status.state}: {_MEANING[status.state]}"
+    if status.commit and status.commit.consistency == "fuzzy":
+        state = f"fuzzy: a database restored from the newest commit may be corrupt. Also {state}"
+    rows.append(("State", state))
     if status.owner:
         rows.append(("Owner", f"{status.owner} (epoch {status.epoch}, lease {status.lease})"))
     if commit := status.commit:

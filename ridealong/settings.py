@@ -155,6 +155,17 @@ class Settings:
     def listen(self) -> tuple[str, int] | None:
         return self.get("listen", values.address)
 
+    def _long_pause_s(self) -> float:
+        long_s = self._duration("long_pause", 0)
+        if not self.given("max_pause"):
+            return long_s
+        if self.given("long_pause") and long_s > self._duration("max_pause", 0.001):
+            raise BadSettings(
+                "RIDEALONG_LONG_PAUSE is above RIDEALONG_MAX_PAUSE, which is never exceeded once "
+                "it is set. Unset one."
+            )
+        return 0
+
     def config(self) -> Config:
         self.listen()
         url, _, volumes = self.store_url(), self.name(), self.get("volumes", values.volumes)
@@ -178,6 +189,7 @@ class Settings:
             checkpoint_interval_s=self._duration("checkpoint_interval", 1),
             on_breach=self.get("on_breach", values.choice("warn", "unready", "pause")),
             max_pause_s=self._duration("max_pause", 0.001),
+            long_pause_s=self._long_pause_s(),
             flush_file=self.optional("flush_file", lambda text: Path(values.path(text))),
             keep=self.optional("keep", lambda text: values.keep(text, Keep())) or Keep(),
         )

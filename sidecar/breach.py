@@ -22,6 +22,21 @@ def hold_when_behind(
     conditions: Conditions,
     ended: threading.Event,
 ) -> None:
+    try:
+        _watch(freezer, exposure, window_s, clock, conditions, ended)
+    finally:
+        freezer.release()
+        conditions.clear("breach")
+
+
+def _watch(
+    freezer: Freezer,
+    exposure: Exposure,
+    window_s: float,
+    clock: Clock,
+    conditions: Conditions,
+    ended: threading.Event,
+) -> None:
     tried_at = float("-inf")
     while not ended.wait(_LOOK_S):
         since, now = exposure.at_risk_since, clock.monotonic()
@@ -41,4 +56,3 @@ def hold_when_behind(
             else:
                 message = f"The app should be held, and cannot be: {freezer.failure}."
                 conditions.set("breach", "cannot_pause", message)
-    freezer.release()

@@ -30,9 +30,6 @@ class Checkpoints:
         self._save_afresh = save_afresh
         self._stopped = threading.Event()
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="checkpoints", daemon=True).start()
-
     def stop(self) -> None:
         self._stopped.set()
 
@@ -40,7 +37,7 @@ class Checkpoints:
         if self._stopped.is_set():
             raise Overtaken("The sidecar is stopping.")
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while not self._stopped.wait(_LOOK_S):
             history, lease = self._tenure.history, self._tenure.lease
             if not history or not lease or lease.fenced:

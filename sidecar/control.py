@@ -29,7 +29,8 @@ _STATUS_SILENCE_S = 3.0
 
 
 class Controlled(Protocol):
-    saving: tuple[int, int] | None
+    @property
+    def saving(self) -> tuple[int, int] | None: ...
 
     def flush(self, force: bool) -> Future[CommitRef | None]: ...
 

@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         code, kind, body = 200, "text/plain", b"ok\n"
         match self.path.partition("?")[0]:
             case "/healthz":
-                pass
+                if problem := protector.liveness.problem():
+                    code, body = 503, f"{problem}\n".encode()
             case "/readyz":
                 if not protector.ready:
                     code, body = 503, f"{protector.status().state}\n".encode()

@@ -1,15 +1,17 @@
 """Flushes that wait for an answer. Any thread asks; the saving thread does the rest."""
 
+import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from backends.clock import Clock
 from backends.errors import RidealongError, StoreUnavailable
-from snapshots.errors import NotConsistent, Overtaken
+from snapshots.errors import NoSidecar, NotConsistent, Overtaken
 from snapshots.head import CommitRef
 
 _PASSING = (StoreUnavailable, NotConsistent, Overtaken)  # a flush tries again after these
+_STOPPED = "The sidecar stopped before this flush. Check its log."
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,25 @@ class Flushes:
         self._clock = clock
         self._patience_s = patience_s
         self._asked: SimpleQueue[Flush] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
         self.taken: list[Flush] = []  # only these were asked for before the save that follows
 
     def ask(self, force: bool, afresh: bool) -> Future[CommitRef | None]:
         flush = Flush(force, afresh, self._clock.monotonic() + self._patience_s)
-        self._asked.put(flush)
+        with self._lock:
+            if self._closed:
+                flush.done.set_exception(NoSidecar(_STOPPED))
+            else:
+                self._asked.put(flush)
         return flush.done
+
+    def close(self) -> None:
+        """Refuse those that wait, and any that come later."""
+        with self._lock:
+            self._closed = True
+        self.take()
+        self.answer(None, NoSidecar(_STOPPED))
 
     def take(self) -> bool:
         """True if there were new ones."""

@@ -1,6 +1,7 @@
 """Holding the app still with SIGSTOP: briefly for a cut, or until its data is safe."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -13,15 +14,19 @@ from typing import NoReturn
 
 from backends.clock import Clock
 from sidecar import thaw
-from sidecar.processes import Finder
+from sidecar.deadman import DeadMansSwitch
+from sidecar.processes import Descendants, Finder, everyone, sees_every_process
 from sidecar.thaw import Process
+from snapshots.disk import writers
+from snapshots.errors import shown
 from snapshots.pausing import CannotPause
 
 log = logging.getLogger(__name__)
 
 _AT_REST = (b"T", b"t", b"Z", b"X")
 _GUARD_MARGIN_S = 1.0
-_REST_AFTER_FAILURE = 10  # times as long as the wasted pause
+_REST = 10  # times as long as a pause that was wasted, or was long
+_HOPELESS = 3  # times the longest pause allowed, since a pass is slower beside a running app
 
 
 def is_still(process: Process) -> bool:
@@ -50,18 +55,19 @@ def hindrance(finder: Finder) -> str | None:
 
 
 def blindness(finder: Finder) -> str | None:
-    """Why /proc does not show what the app has mapped."""
-    for process in finder.find():
-        try:
-            os.close(os.open(f"/proc/{process.pid}/maps", os.O_RDONLY))
-        except PermissionError:
+    """Why /proc does not show what the app has open and mapped."""
+    if isinstance(finder, Descendants) and finder.keeper is None:
+        return None  # there is no app yet
+    obstacle = finder.obstacle()
+    if obstacle and not sees_every_process():
+        return obstacle
+    for pid in everyone() if obstacle else (process.pid for process in finder.find()):
+        if writers.is_hidden(pid):
             return (
-                f"the memory map of process {process.pid} is hidden. Run the sidecar as the app's "
+                f"the memory map of process {pid} is hidden. Run the sidecar as the app's "
                 "user and group, or as root with CAP_SYS_PTRACE"
             )
-        except OSError:
-            continue
-    return finder.obstacle()
+    return None
 
 
 class Freezer:
@@ -74,12 +80,17 @@ class Freezer:
         clock: Clock,
         max_pause_s: float,
         on_pause: Callable[[float], None],
+        long_pause_s: float = 0,
     ) -> None:
         self._finder = finder
         self._record = state_dir / thaw.RECORD
         self._clock = clock
         self._max_pause_s = max_pause_s
+        self._long_pause_s = max(max_pause_s, long_pause_s)
         self._on_pause = on_pause
+        self._switch = DeadMansSwitch()
+        self._expected = b"", 0.0
+        self._limit_s = max_pause_s
         self._lock = threading.RLock()
         self._guard: subprocess.Popen[bytes] | None = None
         self._stopped: list[Process] = []  # by us: one that someone else stopped is theirs
@@ -88,6 +99,8 @@ class Freezer:
         self._still: list[Process] = []
         self.held = False
         self.failure: str | None = None  # why the last pause failed
+        self.overrun: str | None = None  # if it needed more than MAX_PAUSE, what to say of that
+        self.rested_at = 0.0  # after a long pause, until when only a flush should take another
 
     @property
     def sees_app(self) -> bool:
@@ -96,33 +109,59 @@ class Freezer:
     def obstacle(self) -> str | None:
         return hindrance(self._finder) or self.failure
 
+    def forget_overrun(self) -> None:
+        """Before a commit, unless that overrun is why this one may not pause."""
+        if self._clock.monotonic() >= self._not_before:
+            self.overrun = None
+
+    def expect(self, path: bytes, seconds: float) -> None:
+        self._expected = path, seconds
+
     @contextmanager
     def paused(self) -> Iterator["Freezer"]:
         with self._lock:
             if self._clock.monotonic() < self._not_before and not self.held:
                 raise CannotPause
-            self._prepare(0 if self.held else self._max_pause_s + _GUARD_MARGIN_S)
+            hopeless = self._expected[1] > _HOPELESS * self._long_pause_s
+            self._limit_s = self._max_pause_s if hopeless else self._long_pause_s
+            self._prepare(0 if self.held else self._limit_s + _GUARD_MARGIN_S)
             began = self._clock.monotonic()
-            self._deadline = began + (float("inf") if self.held else self._max_pause_s)
+            self._deadline = began + (float("inf") if self.held else self._limit_s)
             try:
-                self._stop_all(began + self._max_pause_s)
+                self._stop_all(began + self._limit_s)
                 yield self
-                self.failure = None
+                self._note_success(0 if self.held else self._clock.monotonic() - began)
             except CannotPause:
                 now = self._clock.monotonic()
-                self._not_before = now + _REST_AFTER_FAILURE * (now - began)
+                self._not_before = now + _REST * (now - began)
                 raise
             finally:
                 if not self.held:
                     self._resume()
                     self._on_pause(self._clock.monotonic() - began)
 
+    def _note_success(self, took_s: float) -> None:
+        self.failure = self.overrun = None
+        if took_s > self._max_pause_s:
+            self.rested_at = self._clock.monotonic() + _REST * took_s
+            self.overrun = (
+                f"A pause took {took_s:.1f} s, and the largest file to read was "
+                f"{shown(self._expected[0])}. So a busy app is saved at most every "
+                f"{_REST * took_s:.0f} s. {_would_do(took_s)} would allow that at each commit."
+            )
+
+    def _run_out_of_time(self, doing: str) -> NoReturn:
+        path, expected_s = self._expected
+        remedy = _would_do(max(expected_s, self._limit_s))
+        self.overrun = (
+            f"Pauses run out of time after {self._limit_s:g} s, so a busy app is not saved at one "
+            f"instant. The largest file to read is {shown(path)}. {remedy} would do."
+        )
+        self.give_up(f"{doing} took over {self._limit_s:g} s. Set {remedy}")
+
     def check(self) -> None:
         if self._clock.monotonic() > self._deadline:
-            self.give_up(
-                f"copying what still moved took over {self._max_pause_s:g} s. Raise "
-                "RIDEALONG_MAX_PAUSE, or give the sidecar more CPU"
-            )
+            self._run_out_of_time(f"reading {shown(self._expected[0])} and what else changed")
 
     def confirm(self) -> None:
         self.check()
@@ -138,7 +177,7 @@ class Freezer:
         """Until `release`. Called again, it also stops what has started since."""
         with self._lock:
             self._prepare(0)
-            self.held = True
+            self.held, self._limit_s = True, self._max_pause_s
             self._stop_all(self._clock.monotonic() + self._max_pause_s)
 
     def release(self) -> None:
@@ -175,11 +214,12 @@ class Freezer:
                     self._clock.sleep(0.0002)
             still = found if all(map(is_still, found)) else None
             if self._clock.monotonic() >= deadline:
-                self.give_up("a process would not stop in time. Raise RIDEALONG_MAX_PAUSE")
+                self._run_out_of_time("stopping its processes")
         self._still = found
 
     def _stop(self, processes: list[Process]) -> None:
         self._stopped += [process for process in processes if process not in self._stopped]
+        self._switch.arm(processes)
         try:
             thaw.write_down(self._record, self._stopped)
             for process in processes:
@@ -191,11 +231,16 @@ class Freezer:
         for process in reversed(self._stopped):
             with suppress(OSError):
                 thaw.send(process, signal.SIGCONT)
+        self._switch.disarm()
         with suppress(OSError):
             if self._stopped:
                 self._stopped = []
                 thaw.write_down(self._record, [])
             self._tell_guard(0)
+
+
+def _would_do(needed_s: float) -> str:
+    return f"RIDEALONG_MAX_PAUSE={math.ceil(2 * needed_s)}s"
 
 
 def _start_guard(record: Path) -> "subprocess.Popen[bytes]":

@@ -15,7 +15,7 @@ _PER_GB = 72 * _MIB
 
 def restore_needs(volumes: Sequence[SavedVolume]) -> int:
     """About how many bytes of memory."""
-    entries, size = sum(v.entries for v in volumes), sum(v.bytes for v in volumes)
+    entries, size = sum(v.entries for v in volumes), sum(v.data_bytes for v in volumes)
     return _BASE + min(_BUFFERS, size) + entries * _PER_ENTRY + size * _PER_GB // 10**9
 
 

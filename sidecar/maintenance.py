@@ -65,16 +65,13 @@ class Maintenance:
         # If upkeep killed the last sidecar, by its memory, it must not kill this one at once.
         self._calm_until = state.record.upkeep_began and clock.now() + _AFTER_A_CRASH
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="upkeep", daemon=True).start()
-
     def stop(self) -> None:
         """Does not wait. Work under way changes nothing more, and lets go of the lock at once."""
         self._stopped.set()
         if self._state.record.upkeep_began:
             self._state.note(upkeep_began=None)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while not self._stopped.wait(_LOOK_S):
             history, lease = self._tenure.history, self._tenure.lease
             if history and lease and not lease.fenced:

@@ -12,6 +12,7 @@ from sidecar.thaw import Process, fields
 from snapshots.disk.volume import Volume
 
 _ESCAPE = re.compile(r"\\([0-7]{3})")
+_FIRST_NAMESPACE = "pid:[4026531836]"  # fixed in the kernel
 
 
 class Finder(Protocol):
@@ -29,6 +30,15 @@ def everyone() -> dict[int, tuple[int, Process]]:
         if told := fields(pid):
             found[pid] = int(told[1]), Process(pid, int(told[19]))
     return found
+
+
+def sees_every_process() -> bool:
+    """It does not in a container, or where /proc is mounted with hidepid."""
+    return os.readlink("/proc/self/ns/pid") == _FIRST_NAMESPACE and bool(fields(1))
+
+
+def is_running(finder: Finder) -> bool:
+    return any(fields(process.pid)[:1] not in ([], [b"Z"]) for process in finder.find())
 
 
 class Nobody:

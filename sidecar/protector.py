@@ -3,15 +3,16 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from backends.errors import RidealongError, StoreUnavailable
 from backends.metered import MeteredStore
-from sidecar import schedule
+from sidecar import liveness, schedule
 from sidecar.breach import hold_when_behind
 from sidecar.checkpoints import Checkpoints
 from sidecar.conditions import Conditions
@@ -22,7 +23,8 @@ from sidecar.health import Health
 from sidecar.hooks import Hooks, HookSettings
 from sidecar.maintenance import Maintenance, Schedule
 from sidecar.metrics import Metrics
-from sidecar.processes import Finder
+from sidecar.pace import Pace
+from sidecar.processes import Finder, is_running
 from sidecar.requests import Requests
 from sidecar.status import State, Status, from_head
 from sidecar.tenure import Tenure, require_restored
@@ -35,20 +37,22 @@ from snapshots.errors import (
     Damaged,
     Fenced,
     HeadMissing,
-    NoSidecar,
     NotConsistent,
     Overtaken,
     VolumeChanged,
     from_os_error,
 )
-from snapshots.head import CommitRef
+from snapshots.head import REPORT_WHEN_BEHIND_S, CommitRef
 from snapshots.lease import RENEWALS_PER_TTL
-from snapshots.progress import Advance, Progress
+from snapshots.progress import Progress
 from snapshots.remote import Remote
 
 log = logging.getLogger(__name__)
 
 _LAST_SAVES = 2
+_LONGEST_REST_S = 10.0  # waking shows that the saving thread is not stuck
+_APP_LOOK_S = 0.1
+_QUIET_S = 0.3  # with no event, after which an app that cannot be seen counts as gone
 
 
 class Protector:
@@ -71,7 +75,6 @@ class Protector:
         self._remote = remote = dataclasses.replace(remote, store=store)
         self._clock = remote.clock
         self._state = state
-        self._progress = progress
         self._stop_app = stop_app
         self._wake = threading.Event()
         self._stopping = False
@@ -82,13 +85,21 @@ class Protector:
         self._conditions = Conditions(self._clock)
         self._tenure = Tenure(config, remote, state)
         self._exposure = Exposure(self._clock.monotonic())
-        self._freezer = Freezer(app, state.path, self._clock, config.max_pause_s, self._on_pause)
+        self._freezer = freezer = Freezer(
+            app, state.path, self._clock, config.max_pause_s, self._on_pause, config.long_pause_s
+        )
+        self._pace = Pace(
+            self._clock, store, progress, lambda: self._clock.monotonic() < freezer.rested_at
+        )
+        waits_s = remote.patience_s + hooks.timeout_s + max(config.max_pause_s, config.long_pause_s)
+        self.liveness = liveness.Liveness(
+            self._clock, self._conditions, liveness.STUCK_S + 2 * waits_s, lambda: store.sending_s
+        )
         self._app = app
         self._hooks = Hooks(hooks, state.path, self._conditions)
         self._let_go = threading.Event()
-        self._engine = open_engine(
-            Setup(config, remote, state, self._shared_progress, self._on_change, self._freezer)
-        )
+        setup = Setup(config, remote, state, self._pace.progress, self._on_change, freezer)
+        self._engine = open_engine(dataclasses.replace(setup, spawn=self.liveness.start))
         self._checkpoints = Checkpoints(
             self._tenure, self._engine, self._conditions, lambda: self.flush(afresh=True)
         )
@@ -114,12 +125,19 @@ class Protector:
             self._exposure,
             self._conditions,
             self._hooks,
+            state,
+            freezer,
+            self._pace,
             why_fuzzy=self._why_no_pause,
             on_look=self._start_if_sound,
             on_commit=self.metrics.committed,
         )
         self.started = threading.Event()  # the app may start
-        self.saving: tuple[int, int] | None = None  # bytes done, and in all
+
+    @property
+    def saving(self) -> tuple[int, int] | None:
+        """Bytes done, and in all."""
+        return self._pace.step
 
     def _on_change(self) -> None:
         if self._exposure.touch(self._clock.monotonic()):
@@ -140,7 +158,13 @@ class Protector:
         """One that is held could not end when asked to."""
         self._let_go.set()
 
+    def announce_stop(self) -> None:
+        """At once, since whoever asked may not wait for a long save."""
+        if backlog := self._pace.backlog():
+            log.info("Asked to stop. %s What was written since follows in a last save.", backlog)
+
     def stop(self) -> None:
+        self.announce_stop()
         self.let_the_app_go()
         self._stopping = True
         self._maintenance.stop()
@@ -198,68 +222,62 @@ class Protector:
         at_risk_s = 0.0 if since is None else self._clock.monotonic() - since
         if at_risk_s > window_s:
             message = f"Some writes have been unsaved for longer than the {window_s:g} s window."
+            if self.started.is_set() and not (self._failures or self._tenure.fenced):
+                message += f" The limit is {self._pace.limit()}."
             self._conditions.set("window", "behind", message)
         else:
             self._conditions.clear("window")
         return at_risk_s
 
-    @contextmanager
-    def _shared_progress(self, label: str, total: int) -> Iterator[Advance]:
-        with self._progress(label, total) as advance:
-
-            def share(done: int) -> None:
-                self.saving = (done, total)
-                advance(done)
-
-            try:
-                yield share
-            finally:
-                self.saving = None
-
     def run(self) -> None:
         """Returns once stopped with everything saved; otherwise raises why not."""
-        self._state.note(clean=False, boot_id=linux.boot_id())
-        self._tracker.watch()
         ended = threading.Event()
-        chores = {"renew": self._heartbeat, "health": self._health.run}
-        chores |= {"requests": self._requests.run} if self._requests else {}
-        for name, chore in chores.items():
-            threading.Thread(target=chore, args=[ended], name=name, daemon=True).start()
-        self._maintenance.start()
-        if self._config.on_breach == "pause":
-            held = (self._freezer, self._exposure, self._config.window_s, self._clock)
-            threading.Thread(
-                target=hold_when_behind,
-                args=[*held, self._conditions, self._let_go],
-                name="hold",
-                daemon=True,
-            ).start()
-        self._checkpoints.start()
         try:
+            self._state.note(clean=False, boot_id=linux.boot_id())
+            self._tracker.watch()
+            self._start_threads(ended)
             self._hooks.settle()
             while not self._stopping:
                 self._step()
             self._finish()
         finally:
+            self._flushes.close()
             ended.set()
             self.let_the_app_go()
             self._freezer.close()
             self._maintenance.stop()
             self._checkpoints.stop()
-            self._take_requests()
-            self._answer(NoSidecar("The sidecar stopped before this flush. Check its log."))
             self._engine.close()
 
+    def _start_threads(self, ended: threading.Event) -> None:
+        start = self.liveness.start
+        self.liveness.enter("save")
+        start("renew", partial(self._heartbeat, ended))
+        start("health", partial(self._health.run, ended))
+        start("upkeep", self._maintenance.run)
+        start("checkpoints", self._checkpoints.run)
+        if self._requests:
+            start("requests", partial(self._requests.run, ended))
+        if self._config.on_breach == "pause":
+            held = (self._freezer, self._exposure, self._config.window_s, self._clock)
+            start("hold", partial(hold_when_behind, *held, self._conditions, self._let_go))
+
     def _heartbeat(self, ended: threading.Event) -> None:
-        period_s = self._config.lease_ttl_s / RENEWALS_PER_TTL
-        while not ended.wait(min(1.0, period_s / 2)):
-            self._check_window()
+        period_s, at_risk_s = self._config.lease_ttl_s / RENEWALS_PER_TTL, 0.0
+        while not ended.wait(min(0.25 if at_risk_s else 1.0, period_s / 2)):
+            at_risk_s = self._check_window()
             self._health.notice_a_hang()
+            self.liveness.problem()
+            self._tracker.mend_state_folder()
             lease = self._tenure.lease
             if not lease or not self._tenure.history or lease.fenced or lease.head.lease.released:
                 continue
             news = lease.head.conditions.keys() != {c.type for c in self._conditions.all()}
-            if news or self._clock.monotonic() - lease.renewed_at >= period_s:
+            # The window no longer bounds the loss, so a successor needs our last sign to be recent.
+            writing = not self._failures or self._exposure.touched_at > lease.renewed_at
+            behind = at_risk_s > self._config.window_s and writing
+            due_s = min(period_s, REPORT_WHEN_BEHIND_S) if behind else period_s
+            if news or self._clock.monotonic() - lease.renewed_at >= due_s:
                 try:
                     lease.update(self._tracker.report, patience_s=0)
                     self._conditions.clear("lease")
@@ -315,7 +333,7 @@ class Protector:
         """False if that moment has come."""
         left_s = moment - self._clock.monotonic()
         if left_s > 0:
-            self._wake.wait(min(left_s, 3600))
+            self._wake.wait(min(left_s, _APP_LOOK_S if self._stopping else _LONGEST_REST_S))
             self._wake.clear()
         return left_s > 0
 
@@ -342,7 +360,9 @@ class Protector:
         error = self._fence_error()
         self._conditions.fail("fence", error)
         self._state.note(fenced=True)
-        if self._config.on_fenced == "stop" and self._stop_app:
+        if self._config.on_fenced == "continue":
+            self.let_the_app_go()  # its writes will never be saved, so a hold would never end
+        elif self._stop_app:
             self.let_the_app_go()
             self._stop_app()
         rescued = False
@@ -352,8 +372,30 @@ class Protector:
             if not self._rest_until(float("inf") if rescued else self._not_before):
                 rescued = self._attempt(self._tracker.rescue) is None
 
+    def _app_runs(self) -> bool:
+        if self._app.obstacle() is None:
+            return is_running(self._app)
+        writing = self._clock.monotonic() - self._exposure.touched_at < _QUIET_S
+        return writing or bool(self._engine.holders())
+
+    def _outlast_the_app(self, give_up_at: float) -> bool:
+        """Go on saving while it runs, leaving time for a last save. True if it has gone."""
+        began, waiting = self._clock.monotonic(), False
+        while self._app_runs():
+            now, spare_s = self._clock.monotonic(), max(1.0, 2 * self._tracker.save_s)
+            if now >= give_up_at - spare_s or self._tenure.fenced or not self._tenure.history:
+                return False
+            if not waiting and (self._app.obstacle() is None or now - began > _QUIET_S):
+                log.info(
+                    "The app still runs. Saving until it ends, or for %.0f s.", give_up_at - now
+                )
+                waiting = bool(self.flush())  # we may be killed long before then
+            self._step()
+        return True
+
     def _finish(self) -> None:
         give_up_at = self._clock.monotonic() + self._config.stop_timeout_s
+        app_gone = self._outlast_the_app(give_up_at)
 
         def insist(work: Callable[[], object]) -> RidealongError | None:
             while isinstance(error := self._attempt(work), StoreUnavailable | Overtaken):
@@ -370,12 +412,14 @@ class Protector:
             clean = error is None and self._exposure.unsaved_since is None
             if clean or (error and not isinstance(error, NotConsistent)):
                 break
+        if clean and not app_gone:
+            log.warning("The app is still running, and what it writes from now on is not saved.")
         if isinstance(error, Fenced):
             self._state.note(fenced=True)
         if isinstance(error, Fenced | VolumeChanged | NotConsistent | HeadMissing | Damaged):
             insist(lambda: self._tracker.rescue(trust_history=not isinstance(error, Damaged)))
         if not isinstance(error, Fenced | StoreUnavailable | HeadMissing):
-            self._release(clean, max(0.0, give_up_at - self._clock.monotonic()))
+            self._release(clean and app_gone, max(0.0, give_up_at - self._clock.monotonic()))
         if error:
             raise error
         self._checkpoints.finish()

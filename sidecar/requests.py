@@ -4,7 +4,7 @@ may patch the pod can ask, with no exec and no open port.
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from backends.errors import RidealongError
@@ -30,7 +30,10 @@ class Requests:
                 self.last = None
             elif not self.last or self.last.request != request or self.last.error:
                 try:
-                    commit = self._flush().result()
+                    flush = self._flush()
+                    while not wait([flush], _RETRY_S).done:  # waking shows that it is not stuck
+                        pass
+                    commit = flush.result()
                     self.last = RequestedFlush(request, commit.id if commit else None, None)
                 except RidealongError as error:
                     self.last = RequestedFlush(request, None, str(error))

@@ -19,13 +19,22 @@ def glance_delay_s(window_s: float, glance_s: float, unsaved: bool) -> float:
     return max(min(window_s / 4, 1.0) if unsaved else window_s / 4, _SCAN_REST * glance_s)
 
 
+def held_check_delay_s(window_s: float, check_s: float, silent_writer: bool) -> float:
+    """An app that has just written with no event is not idle, and is worth more CPU."""
+    return max(min(window_s / 4, 1.0), (4 if silent_writer else _SCAN_REST) * check_s)
+
+
+def mapped_check_delay_s(window_s: float, check_s: float) -> float:
+    return max(window_s / 4, check_s)
+
+
 def retry_delay_s(window_s: float, failures: int) -> float:
     return min(0.1 * 2.0 ** min(failures, 10), max(1.0, min(window_s / 4, 10.0)))
 
 
-def may_fall_back(window_s: float, consistent_age_s: float, unsaved_s: float) -> bool:
+def may_fall_back(window_s: float, at_risk_s: float) -> bool:
     """Whether a crash after this fuzzy commit may go back to the consistent one before it.
 
-    Going back loses `unsaved_s` more, and the next commit is half a window away.
+    Going back loses `at_risk_s` as the commit lands, and the next one is half a window away.
     """
-    return consistent_age_s <= window_s and unsaved_s <= window_s / 2
+    return at_risk_s <= window_s / 2

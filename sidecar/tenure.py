@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from snapshots import keys, linux
 from snapshots.catalog import Commit
 from snapshots.config import Config
-from snapshots.disk.state import Record, StateFolder
+from snapshots.disk.state import Record, StateFolder, as_reported
 from snapshots.errors import Damaged, HeadMissing, NewerFormat, NotRestored, shown
 from snapshots.head import Head
 from snapshots.history import History
@@ -48,15 +48,19 @@ class Tenure:
     def confirm(self, report: Callable[[Head], Head]) -> tuple[History, Lease]:
         """Swap the head once: that proves ownership, and decides any swap still in doubt."""
         record, remote = self._state.record, self._remote
-        assert record.history
+        history_id = record.history
+        assert history_id
         if self.lease is None:
             seen = remote.peek_head()
             if seen is None:
                 raise remote.head_missing()
-            self.lease = Lease(remote, seen, record.history, record.epoch)
+            self.lease = Lease(remote, seen, history_id, record.epoch)
+            if (reported := as_reported(record, seen.head)) != record:
+                self._state.note(pending=reported.pending)
+                record = self._state.record
         lease = self.lease
         lease.check()
-        self.history = self.history or History.open(remote, record.history)
+        self.history = self.history or History.open(remote, history_id)
 
         def hold(head: Head) -> Head:
             if not head.commit or head.commit.id not in (record.commit, record.pending):

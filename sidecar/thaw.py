@@ -1,8 +1,8 @@
 """Resuming a paused app, whatever became of the sidecar: python thaw.py RECORD
 
 The processes are written down before they are stopped. This guard resumes them if the sidecar dies
-or overstays, and since a container's death takes the guard too, so does every start. It uses only
-the standard library, to be small.
+or overstays. A container's death takes the guard too, which leaves it to deadman.py, and to the
+next start. It uses only the standard library, to be small.
 """
 
 import json

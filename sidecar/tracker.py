@@ -5,22 +5,27 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 
 from msgspec.structs import replace
 
 from backends.clock import Clock
 from backends.errors import RidealongError
 from sidecar import schedule
+from sidecar.checks import Check
 from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
+from sidecar.freezer import Freezer
 from sidecar.headroom import Headroom
 from sidecar.hooks import Hooks
+from sidecar.pace import Pace
 from sidecar.tenure import Tenure
 from snapshots import linux
 from snapshots.catalog import Commit
 from snapshots.config import Config
+from snapshots.disk.state import UNWRITABLE, StateFolder
 from snapshots.engine import Engine, Saved
-from snapshots.errors import NotConsistent
+from snapshots.errors import NotConsistent, shown
 from snapshots.head import Head
 from snapshots.history import History
 from snapshots.lease import Lease
@@ -28,6 +33,8 @@ from snapshots.lease import Lease
 log = logging.getLogger(__name__)
 
 _SWEEP_SLICE_S = 0.02
+_SILENT_WRITER_S = 30.0  # for how long an app counts as one, after a write with no event
+_AT_REST_S = 1.0
 
 
 class Tracker:
@@ -40,6 +47,9 @@ class Tracker:
         exposure: Exposure,
         conditions: Conditions,
         hooks: Hooks,
+        state: StateFolder,
+        freezer: Freezer,
+        pace: Pace,
         *,
         why_fuzzy: Callable[[], str | None],
         on_look: Callable[[], None],
@@ -51,6 +61,9 @@ class Tracker:
         self._engine = engine
         self._conditions = conditions
         self._hooks = hooks
+        self._state = state
+        self._freezer = freezer
+        self._pace = pace
         self._headroom = Headroom(linux.memory_limit(), conditions)
         self._why_fuzzy = why_fuzzy
         self._on_look = on_look
@@ -58,8 +71,22 @@ class Tracker:
         self._save_times_s: deque[float] = deque([min(1.0, config.window_s / 8)], maxlen=4)
         self._scan_s = 0.0
         self._scanned_at = 0.0
-        self._glance_s = 0.0
-        self._glanced_at = 0.0
+        window_s = config.window_s
+        self._glance = Check(
+            clock,
+            self._sweep_and_guard,
+            lambda took_s: schedule.glance_delay_s(window_s, took_s, self._unsaved),
+        )
+        self._held = Check(
+            clock,
+            engine.held_files_changed,
+            lambda took_s: schedule.held_check_delay_s(window_s, took_s, self._has_silent_writer),
+        )
+        self._mapped = Check(
+            clock, engine.mapped_files_changed, partial(schedule.mapped_check_delay_s, window_s)
+        )
+        self._suspicious = False  # a check found something, and no survey has followed
+        self._silent_write_at = float("-inf")
         self._glances_empty = 0
         self._sweep: Iterator[int] | None = None
         self._thorough_next = True
@@ -73,35 +100,59 @@ class Tracker:
         """Excluded files may come and go in a folder without anything being unsaved."""
         return not self._config.excludes.custom
 
-    def _events_trusted(self) -> bool:
-        return self._engine.watching and not self._engine.has_mappings
+    @property
+    def _unsaved(self) -> bool:
+        return self.exposure.unsaved_since is not None
+
+    @property
+    def _has_silent_writer(self) -> bool:
+        return self._clock.monotonic() - self._silent_write_at < _SILENT_WRITER_S
+
+    @property
+    def save_s(self) -> float:
+        return max(self._save_times_s)
 
     def due_at(self) -> float:
         window_s, since = self._config.window_s, self.exposure.unsaved_since
         if not self._resumed or self._glances_empty > 1:
             return 0.0
         if since is not None:
-            return since + schedule.save_delay_s(window_s, max(self._save_times_s))
-        trusted = self._events_trusted()
+            # After a long pause, a fuzzy commit would only hide the consistent one. So it waits
+            # until the app may be paused again, or has come to rest.
+            rested_at = self._freezer.rested_at
+            if not self._has_silent_writer:
+                rested_at = min(rested_at, self.exposure.touched_at + _AT_REST_S)
+            return max(rested_at, since + schedule.save_delay_s(window_s, self.save_s))
+        if self._suspicious:
+            return 0.0
+        trusted = self._engine.watching
         return self._scanned_at + schedule.scan_delay_s(window_s, self._scan_s, trusted)
 
+    def _silent_checks(self) -> list[Check]:
+        return [self._held, self._mapped] if self._engine.has_mappings else [self._held]
+
     def glance_at(self) -> float:
-        unsaved = self.exposure.unsaved_since is not None
-        delay_s = schedule.glance_delay_s(self._config.window_s, self._glance_s, unsaved)
-        return self._glanced_at + delay_s
+        checks = [self._glance, *(() if self._unsaved else self._silent_checks())]
+        return min(check.due_at for check in checks)
 
     def glance(self) -> None:
         """The checks that cannot wait for the next scan, and need none."""
-        began = self._clock.monotonic()
-        if self.exposure.unsaved_since is not None:
+        now = self._clock.monotonic()
+        if not self._unsaved:
+            checks = self._silent_checks()
+            self._suspicious = any(check.run() for check in checks if check.due_at <= now)
+            if self._engine.watching:
+                self.exposure.verified(min(check.clear_at for check in checks))
+        if self._glance.due_at <= now:
+            self._glance.run()
+
+    def _sweep_and_guard(self) -> bool:
+        if self._unsaved:
             # Twice running, since an app may delete its only file just to write it again.
             emptied = self._engine.guard.looks_emptied(self._tenure.newest())
             self._glances_empty = self._glances_empty + 1 if emptied else 0
-        elif self._engine.is_newly_mapped():
-            self.exposure.touch(self._glanced_at)
-        self._sweep_on(began + _SWEEP_SLICE_S)
-        self._glanced_at = self._clock.monotonic()
-        self._glance_s = self._glanced_at - began
+        self._sweep_on(self._clock.monotonic() + _SWEEP_SLICE_S)
+        return False
 
     def _sweep_on(self, until: float) -> None:
         sweep, self._sweep = (
@@ -121,22 +172,38 @@ class Tracker:
             log.info("A scan found a change that raised no event.")
 
     def safe_as_of(self) -> datetime:
-        since = self.exposure.at_risk_since
-        if since is None and not self._events_trusted():
-            since = self.exposure.verified_at
-        return self._clock.now() if since is None else self._wall_time(since)
+        """Only a check can say that no write was made without an event."""
+        since, verified_at = self.exposure.passed_over_since, self.exposure.verified_at
+        return self._wall_time(verified_at if since is None else since)
 
     def _wall_time(self, moment: float) -> datetime:
         return self._clock.now() - timedelta(seconds=self._clock.monotonic() - moment)
 
     def report(self, head: Head) -> Head:
         """What others may know of this owner: every swap carries it."""
+        self._check_state_folder()
+        since, window_s = self.exposure.at_risk_since, self._config.window_s
+        behind = since is not None and self._clock.monotonic() - since > window_s
         return replace(
             head,
             safe_as_of=self.safe_as_of() if self._resumed else head.safe_as_of,
-            window_s=self._config.window_s,
+            alive_at=self._clock.now(),
+            fallback=None if behind else head.fallback,  # it would now lose more than the window
+            window_s=window_s,
             conditions={c.type: c.since for c in self._conditions.all()},
         )
+
+    def mend_state_folder(self) -> None:
+        if self._state.write_failure:
+            self._state.note()
+        self._check_state_folder()
+
+    def _check_state_folder(self) -> None:
+        if cause := self._state.write_failure:
+            message = f"Cannot write the state folder {shown(self._state.path)} ({cause})."
+            self._conditions.set("state", UNWRITABLE, f"{message} Saving goes on.")
+        else:
+            self._conditions.clear("state")
 
     def watch(self) -> None:
         self._engine.watch()
@@ -158,30 +225,40 @@ class Tracker:
         began, self._glances_empty = self._clock.monotonic(), 0
         unsaved = self._engine.survey(history, lease, thorough=thorough, folder_times=folder_times)
         self.watch()
+        if unsaved and self._suspicious:
+            self._silent_write_at = began
+        self._suspicious = False
         self._scanned_at = self._clock.monotonic()
         self._scan_s = self._scanned_at - began
         self._on_look()
         if not unsaved:
-            self.exposure.settle(began, still_moving=False)
+            self._settle(began, fuzzy=False, passed_over=False)
         return began, unsaved
+
+    def _settle(self, instant: float, *, fuzzy: bool, passed_over: bool) -> None:
+        self.exposure.settle(instant, still_moving=fuzzy, passed_over=passed_over)
+        for check in (self._held, self._mapped):
+            check.covered(instant)
 
     def poll(self) -> None:
         """Check that the silence of the watcher is true. The store is not asked."""
-        history, lease, trusted = self._tenure.history, self._tenure.lease, self._events_trusted()
+        history, lease, trusted = self._tenure.history, self._tenure.lease, self._engine.watching
+        expected = self._suspicious or self._engine.has_mappings
         assert history and lease
         _, unsaved = self._survey(history, lease, thorough=True, folder_times=self._folder_times)
         self._thorough_next = unsaved
         if unsaved and (not trusted or self.exposure.unsaved_since is None):
             self.exposure.found_unannounced()
-            if trusted and not self._engine.incremental:
+            if trusted and not (expected or self._engine.incremental):
                 self._count_missed(1)
                 self._engine.distrust_events()
 
     def save(self, *, promised: bool, exact: bool = False, force: bool = False) -> None:
         """`promised` if a caller will be told that it is durable; `exact` for a last save."""
-        if promised and self._engine.incremental and self._resumed and not force:
-            self._check_everything(exact)
-        self._save(promised=promised, exact=exact, force=force)
+        with self._pace.saving():
+            if promised and self._engine.incremental and self._resumed and not force:
+                self._check_everything(exact)
+            self._save(promised=promised, exact=exact, force=force)
 
     def _check_everything(self, exact: bool) -> None:
         """What is known goes first if time is short, and the window holds during a long scan."""
@@ -236,23 +313,35 @@ class Tracker:
     def _commit(self, history: History, lease: Lease, began: float, *, promised: bool) -> Saved:
         if self.exposure.unsaved_since is None:
             self.exposure.found_unannounced()
-        previous, safe_as_of = lease.head.commit, self.safe_as_of()
-        fallback = None
-        if previous and previous.consistency == "consistent" and not promised:
-            now, window_s = self._wall_time(began), self._config.window_s
-            ages = (now - previous.time).total_seconds(), (now - safe_as_of).total_seconds()
-            if self._config.consistency == "auto" and schedule.may_fall_back(window_s, *ages):
-                fallback = previous.id
+        previous, window_s = lease.head.commit, self._config.window_s
+        may_fall_back = self._config.consistency == "auto" and not promised
+        fallback = previous.id if previous and previous.consistency == "consistent" else None
+        at_risk_since = self.exposure.at_risk_since or began
 
         def describe(head: Head, commit: Commit) -> Head:
-            if fallback and commit.consistency == "fuzzy":
+            """Called for the swap, so the time that the upload took counts."""
+            fuzzy = commit.consistency == "fuzzy"
+            at_risk_s = self._clock.monotonic() - at_risk_since
+            if fallback and fuzzy and may_fall_back and schedule.may_fall_back(window_s, at_risk_s):
                 return replace(self.report(head), fallback=fallback)
-            return replace(self.report(head), fallback=None, safe_as_of=self._wall_time(began))
+            proven = self._engine.incremental and not fuzzy
+            safe_as_of = commit.time if proven else self._wall_time(began)
+            return replace(self.report(head), fallback=None, safe_as_of=safe_as_of)
 
-        saved = self._engine.commit(history, lease, describe, promised=promised)
+        self._freezer.forget_overrun()
+        try:
+            saved = self._engine.commit(history, lease, describe, promised=promised)
+        finally:
+            self._report_pause()
         fuzzy = saved.commit.consistency == "fuzzy"
-        self.exposure.settle(began, still_moving=fuzzy, passed_over=fuzzy and bool(fallback))
+        self._settle(saved.instant or began, fuzzy=fuzzy, passed_over=bool(lease.head.fallback))
         return saved
+
+    def _report_pause(self) -> None:
+        if overrun := self._freezer.overrun:
+            self._conditions.set("pause", "slow_pause", overrun)
+        else:
+            self._conditions.clear("pause")
 
     def _resume(self, head: Head) -> None:
         """Writes made while no sidecar ran are as old as the last one's final report."""

@@ -32,3 +32,4 @@ class Config:
     max_pause_s: float = 1
     flush_file: Path | None = None
     keep: Keep = field(default_factory=Keep)
+    long_pause_s: float = 0  # how far a rare pause may go past `max_pause_s`, if that is more

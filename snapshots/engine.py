@@ -7,6 +7,7 @@ from typing import Protocol
 
 from snapshots.catalog import Commit
 from snapshots.config import Config
+from snapshots.disk.inotify import Spawn, spawn_daemon
 from snapshots.disk.state import StateFolder
 from snapshots.errors import NotConsistent
 from snapshots.guard import Guard
@@ -33,6 +34,7 @@ class Setup:
     progress: Progress
     on_change: Callable[[], None] | None = None  # without it, nothing is watched
     pauser: Pauser | None = None
+    spawn: Spawn = spawn_daemon
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Saved:
     commit: Commit
     changed: int
     complete: bool  # sure to lack no file that was renamed meanwhile
+    instant: float | None = None  # on the monotonic clock, if later than the survey's start
 
 
 class Engine(Protocol):
@@ -53,7 +56,7 @@ class Engine(Protocol):
 
     @property
     def watching(self) -> bool:
-        """Every folder is watched, so silence means that nothing was written but by mmap."""
+        """Every folder is watched, so only a file that is held open can change in silence."""
 
     @property
     def has_mappings(self) -> bool: ...
@@ -65,7 +68,14 @@ class Engine(Protocol):
     def distrust_history(self) -> None:
         """The next commit reads every file, and uploads whatever the store may lack."""
 
-    def is_newly_mapped(self) -> bool: ...
+    def held_files_changed(self) -> bool:
+        """Whether a file that is open for writing may have changed with no event. Cheap."""
+
+    def mapped_files_changed(self) -> bool:
+        """The same for mapped files, which takes reading them."""
+
+    def holders(self) -> list[int]:
+        """The processes that /proc shows to have a file of the volumes open for writing."""
 
     def sweep(self, *, folder_times: bool) -> Iterator[int]:
         """Small steps of a check by stat. Each gives how many changes it found with no event."""

@@ -1,25 +1,32 @@
 """A volume that vanished, was replaced or became empty is not saved over its history."""
 
 import logging
-from collections.abc import Callable, Set
+import os
+from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import suppress
 
-from snapshots import linux
-from snapshots.catalog import Commit, SavedVolume
+from snapshots import linux, losses
+from snapshots.catalog import Commit
 from snapshots.config import Config
+from snapshots.disk.filesystems import Filesystems, is_below
+from snapshots.disk.scan import Key
 from snapshots.disk.state import StateFolder
 from snapshots.errors import VolumeChanged, shown
+from snapshots.losses import Loss
 
 log = logging.getLogger(__name__)
 
 _IF_MEANT = "If this is meant, run `ridealong flush --force`"
+_MANY = 10  # entries. A running app deletes a few while its sidecar restarts
 
 
 class Guard:
     def __init__(self, config: Config, state: StateFolder) -> None:
         self._config = config
         self._state = state
-        self.may_be_empty = False  # until the next commit
+        self._may_be_empty = False  # until the next commit
+        self._just_started = True
+        self.filesystems = Filesystems.under(config.volumes)
 
     def check_identities(self) -> None:
         for volume in self._config.volumes:
@@ -30,6 +37,25 @@ class Guard:
                 raise VolumeChanged(
                     f"{what} was replaced by another folder, so nothing is saved. {_IF_MEANT}."
                 )
+        self.filesystems = Filesystems.under(self._config.volumes)
+        gone = set(self._state.record.mounts) - self._mounts().keys()
+        if gone := {key for key in gone if not self._is_excluded(key.encode())}:
+            raise VolumeChanged(
+                f"{min(gone)} is no longer a mount, so what it held would be lost, and nothing is "
+                f"saved. Mount it again. {_IF_MEANT}, or list it in RIDEALONG_EXCLUDE."
+            )
+
+    def _mounts(self) -> dict[str, Key]:
+        return {shown(key): key for key in self.filesystems.mounts if not self._is_excluded(key)}
+
+    def _is_excluded(self, key: Key, *, is_dir: bool = True) -> bool:
+        return self._config.excludes.covers(key.partition(b"/")[2], is_dir)
+
+    @property
+    def new_mounts(self) -> list[Key]:
+        return [
+            key for name, key in self._mounts().items() if name not in self._state.record.mounts
+        ]
 
     def check_filled(
         self, newest: Commit | None, in_use: Set[str], mostly_back: Callable[[str], bool]
@@ -38,7 +64,7 @@ class Guard:
         # It stays refused when files reappear: an app that finds no data makes fresh ones.
         emptied = self._filled(newest) - in_use
         emptied |= {name for name in self._state.record.emptied if not mostly_back(name)}
-        if self._config.allow_empty or self.may_be_empty:
+        if self._config.allow_empty or self._may_be_empty:
             emptied = set()
         if emptied != set(self._state.record.emptied):
             self._state.note(emptied=tuple(sorted(emptied)))
@@ -54,8 +80,47 @@ class Guard:
         found = {v.name: identity for v in self._config.volumes if (identity := v.identity())}
         if len(found) < len(self._config.volumes):
             self.check_identities()
-        self._state.note(volumes=found)
-        self.may_be_empty = True
+        self._state.note(volumes=found, mounts=())
+        self._may_be_empty = True
+
+    def settle(self) -> None:
+        """The newest commit now holds the volumes as they are."""
+        self._may_be_empty = self._just_started = False
+        if self.new_mounts:
+            self._state.note(mounts=tuple(sorted(self._mounts())))
+
+    def loss(
+        self,
+        commits: Sequence[Commit],
+        new: Commit,
+        removed: Collection[Key],
+        announced: Callable[[Key], bool],
+    ) -> Loss | None:
+        """Why an earlier commit must be pinned. `announced` says if an event told of a removal."""
+        if not commits:
+            return None
+        if shrinking := losses.shrinking(commits, new):
+            return shrinking
+        mounts, tops = self.new_mounts, {v.name.encode(): v.real for v in self._config.volumes}
+        for key in sorted(removed):
+            volume, _, relative = key.partition(b"/")
+            if volume not in tops:
+                continue
+            path = os.fsencode(tops[volume]) + b"/" + relative
+            if self._config.excludes.custom and (
+                os.path.lexists(path) and self._is_excluded(key, is_dir=os.path.isdir(path))
+            ):
+                cause = "is now excluded"
+            elif is_below(key, mounts):
+                cause = "is hidden by a mount"
+            elif self._just_started and len(removed) >= _MANY:
+                cause = "went while no sidecar was watching"
+            elif not announced(key):
+                cause = "went with no sign that a process here deleted it"
+            else:
+                continue
+            return Loss(commits[-1], f"{shown(path)} {cause}, and {len(removed)} entries are gone")
+        return None
 
     def looks_emptied(self, newest: Commit | None) -> bool:
         """Cheap enough to ask between saves, before an app can refill the volume."""
@@ -74,9 +139,9 @@ class Guard:
             linux.syncfs(volume.path)
 
 
-def warn_of_shrinking(volume: SavedVolume, pinned: str) -> None:
+def warn_of(loss: Loss) -> None:
     log.warning(
-        "Volume %s has lost most of its %d entries. Commit %s still has them, and is "
-        "pinned for a week: `ridealong rollback --to %s` goes back to it.",
-        *(volume.name, volume.entries, pinned, pinned),
+        "%s. Commit %s still has them, and is pinned for a week: `ridealong rollback --to %s` "
+        "goes back to it.",
+        *(loss.what, loss.pinned.id, loss.pinned.id),
     )

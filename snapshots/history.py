@@ -137,6 +137,12 @@ class History:
                 return self._entries[ref.id].commit
             return self.journal(lease.head).whole().last_good if ref else None
 
+    def commits(self, lease: Lease) -> list[Commit]:
+        """Oldest first, as far as the journal is sound."""
+        with self._cache_lock:
+            head = lease.head
+            return [*self.catalog(head).commits, *self.journal(head).commits] if head.commit else []
+
     def append(
         self,
         lease: Lease,

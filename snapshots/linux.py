@@ -4,15 +4,21 @@ import ctypes
 import os
 import re
 import signal
+import stat
 import struct
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl = _libc.prctl  # resolved now: a forked child must not run the dynamic loader
+_libc_statx = getattr(_libc, "statx", None)
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _AT_FDCWD, _STATX_BTIME, _STATX_BTIME_OFFSET = -100, 0x800, 80
+_AT_STATX_DONT_SYNC, _STATX_INO = 0x4000, 0x100
+_STATX_IDENTITY = struct.Struct("=16xI8xH2xQ96xII")
+_ESCAPE = re.compile(rb"\\([0-7]{3})")
 _M_ARENA_MAX = -8
 CAP_CHOWN, CAP_SYS_ADMIN, CAP_SETFCAP = 0, 21, 31
 
@@ -35,22 +41,56 @@ def memory_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
+class Mount(NamedTuple):
+    point: bytes
+    device: int
+    kind: str
+
+
+def mounts() -> list[Mount]:
+    found = []
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = line.split(b" ")
+        point = _ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), fields[4])
+        device = os.makedev(*map(int, fields[2].split(b":")))
+        found.append(Mount(point, device, os.fsdecode(fields[fields.index(b"-", 6) + 1])))
+    return found
+
+
+def mount_of(path: bytes, table: list[Mount]) -> Mount | None:
+    """The one that holds a real path. A chroot may show none."""
+    above = [m for m in reversed(table) if (path + b"/").startswith(m.point.rstrip(b"/") + b"/")]
+    return max(above, key=lambda mount: len(mount.point), default=None)
+
+
 def mount_points() -> set[bytes]:
     """os.path.ismount misses a bind mount from the same file system."""
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    escape = re.compile(rb"\\([0-7]{3})")
-    return {escape.sub(lambda m: bytes([int(m[1], 8)]), line.split(b" ")[4]) for line in lines}
+    return {mount.point for mount in mounts()}
+
+
+def _statx(folder: int, path: bytes, flags: int, wanted: int) -> bytes | None:
+    buffer = ctypes.create_string_buffer(256)
+    if not _libc_statx or _libc_statx(folder, path, flags, wanted, buffer) != 0:
+        return None
+    return buffer.raw if struct.unpack_from("I", buffer)[0] & wanted == wanted else None
 
 
 def birth_time_ns(path: str) -> int | None:
-    buffer = ctypes.create_string_buffer(256)
-    statx = getattr(_libc, "statx", None)
-    if not statx or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, buffer) != 0:
+    if not (found := _statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME)):
         return None
-    if not struct.unpack_from("I", buffer)[0] & _STATX_BTIME:
-        return None
-    seconds, nanoseconds = struct.unpack_from("qI", buffer, _STATX_BTIME_OFFSET)
+    seconds, nanoseconds = struct.unpack_from("qI", found, _STATX_BTIME_OFFSET)
     return int(seconds * 10**9 + nanoseconds)
+
+
+def linked_file(name: bytes, folder: int) -> tuple[int, int] | None:
+    """The device and inode of a plain file that has a name somewhere.
+
+    Unlike stat, this asks no server, so another process's dead NFS mount cannot hang it.
+    """
+    if not (found := _statx(folder, name, _AT_STATX_DONT_SYNC, _STATX_INO)):
+        return None
+    links, mode, inode, major, minor = _STATX_IDENTITY.unpack_from(found)
+    return (os.makedev(major, minor), inode) if links and stat.S_ISREG(mode) else None
 
 
 def syncfs(path: str) -> None:

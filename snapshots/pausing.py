@@ -21,6 +21,9 @@ class Pause(Protocol):
 class Pauser(Protocol):
     @property
     def sees_app(self) -> bool:
-        """Whether /proc shows what the app has mapped."""
+        """Whether /proc shows what the app has open and mapped."""
+
+    def expect(self, path: bytes, seconds: float) -> None:
+        """The largest file that the next pause will read, and how long such a pass last took."""
 
     def paused(self) -> AbstractContextManager[Pause]: ...

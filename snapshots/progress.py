@@ -8,3 +8,15 @@ Advance = Callable[[int], None]
 
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
 """Takes a label and the number of bytes in all."""
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    return f"{max(1, seconds):.0f} s" if seconds < 180 else f"{seconds / 60:.0f} min"

@@ -42,6 +42,7 @@ SETTINGS = (
         "engine",
         "checkpoint-interval",
         "max-pause",
+        "long-pause",
         "before-hook",
         "after-hook",
         "hook-timeout",

@@ -13,6 +13,7 @@ from ridealong import logs, options, render, values
 from ridealong.dispatch import AsJson, command
 from ridealong.options import NODE, PROTECTION, STORE
 from ridealong.settings import Settings
+from snapshots.progress import size
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +150,7 @@ def destroy(
         if sys.stdin.readline().strip() != name:
             raise BadSettings("That is not the name, so nothing was deleted.")
     deleted = work.destroy(remote, seen)
-    said = f"Destroyed {name}, and deleted {logs.size(deleted)}."
+    said = f"Destroyed {name}, and deleted {size(deleted)}."
     print(render.as_json({"name": name, "deleted_bytes": deleted}) if as_json else said)
 
 
@@ -207,7 +208,7 @@ def gc(
         return
     run = upkeep.gc(settings, values.duration(timeout))
     result = {"forgotten": run.forgotten, "deleted_bytes": run.deleted_bytes}
-    said = f"Forgot {run.forgotten} commits, and deleted {logs.size(run.deleted_bytes)}."
+    said = f"Forgot {run.forgotten} commits, and deleted {size(run.deleted_bytes)}."
     print(render.as_json(result) if as_json else said)
 
 

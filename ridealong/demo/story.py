@@ -13,8 +13,8 @@ from pathlib import Path
 from backends.errors import RidealongError
 from ridealong.demo import ledger
 from ridealong.demo.node import LEASE_S, WINDOW_S, Node
-from ridealong.logs import size
 from snapshots.errors import Fenced
+from snapshots.progress import size
 
 
 def tell() -> None:

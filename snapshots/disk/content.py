@@ -1,40 +1,42 @@
-"""For files whose stat cannot be trusted: writes through mmap may move no timestamp."""
+"""For files whose stat cannot be trusted: some writes move no timestamp."""
 
 import os
-import re
 import stat
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 
 import xxhash
 
+from snapshots.disk.filesystems import Filesystems
 from snapshots.disk.scan import Entry, Key
+from snapshots.disk.writers import ASYNC_DIRECT, LANDS_WITHIN_NS, MAPPED, Handle, Writers
 from snapshots.errors import unreadable
 
-_SHARED_WRITABLE = re.compile(rb" .w.s [0-9a-f]+ \S+ (\d+) +(/.*)")
+
+def held_files(
+    writers: Writers, entries: Mapping[Key, Entry], filesystems: Filesystems
+) -> Iterator[tuple[Key, Handle, int]]:
+    """Each with how it is held. Another container may mount the volume elsewhere."""
+    by_inode: dict[int, list[tuple[Handle, int]]] = {}
+    for handle, how in writers.holds.items():
+        by_inode.setdefault(handle.inode, []).append((handle, how))
+    for key, entry in entries.items() if by_inode else ():
+        for handle, how in by_inode.get(entry.inode, ()):
+            named = os.path.basename(handle.path) == os.path.basename(key)
+            if entry.is_file and (named or handle.device in filesystems.devices):
+                yield key, handle, how
 
 
-def mappings() -> set[tuple[int, bytes]]:
-    """The inode and name of each file that a process which we may inspect has mapped to write."""
-    mapped = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/maps", "rb") as maps:
-                text = maps.read()
-            found = _SHARED_WRITABLE.findall(text) if b"w-s " in text or b"wxs " in text else []
-        except OSError:
-            continue
-        # Not by path or device: another container may mount the volume elsewhere.
-        mapped |= {(int(inode), os.path.basename(path)) for inode, path in found}
-    return mapped
-
-
-def mapped_files(entries: Mapping[Key, Entry]) -> set[Key]:
-    mapped = mappings()
-    inodes = {inode for inode, _ in mapped}
+def unstamped_files(entries: Mapping[Key, Entry], filesystems: Filesystems) -> set[Key]:
+    """Those that a process could now change and leave their stat as it is."""
+    (writers := Writers()).scan()
+    landing_since_ns = time.time_ns() - LANDS_WITHIN_NS
     return {
         key
-        for key, entry in (entries.items() if inodes else ())
-        if entry.inode in inodes and (entry.inode, os.path.basename(key)) in mapped
+        for key, _, how in held_files(writers, entries, filesystems)
+        if how & MAPPED
+        or not filesystems.stamps_stores(key)
+        or (how & ASYNC_DIRECT and entries[key].ctime_ns > landing_since_ns)
     }
 
 

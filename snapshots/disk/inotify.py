@@ -19,7 +19,9 @@ from snapshots.disk.excludes import Excludes
 from snapshots.disk.scan import Key
 
 # What is known of a key.
-MODIFIED, CLOSED, NEW_FOLDER, MOVED, TOUCHED, REREAD = 1, 2, 4, 8, 16, 32
+MODIFIED, CLOSED, NEW_FOLDER, MOVED_IN, TOUCHED, REREAD = 1, 2, 4, 8, 16, 32
+MOVED_OUT, CREATED, DELETED = 64, 128, 256
+MOVED = MOVED_IN | MOVED_OUT
 WRITTEN = MODIFIED | CLOSED | REREAD
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO = 0x2, 0x4, 0x8, 0x40, 0x80
@@ -31,6 +33,14 @@ _BATCH_S = 0.02
 _MOST_KEYS = 200_000  # bounds memory; past it, a scan finds the changes
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+Spawn = Callable[[str, Callable[[], object]], None]
+"""Starts a named thread."""
+
+
+def spawn_daemon(name: str, work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()
 
 
 @dataclass
@@ -48,7 +58,10 @@ class Events:
 class Inotify:
     """Whoever lists a folder watches it first. With no `on_change` it watches nothing."""
 
-    def __init__(self, excludes: Excludes, on_change: Callable[[], None] | None) -> None:
+    def __init__(
+        self, excludes: Excludes, on_change: Callable[[], None] | None, spawn: Spawn
+    ) -> None:
+        self._spawn = spawn
         self._excludes = excludes
         self._on_change = on_change
         self._lock = threading.Lock()
@@ -71,7 +84,7 @@ class Inotify:
             if self._fd < 0:
                 self.problem = os.strerror(ctypes.get_errno())
             else:
-                threading.Thread(target=self._listen, name="inotify", daemon=True).start()
+                self._spawn("inotify", self._listen)
 
     def watch(self, key: Key, path: bytes) -> None:
         if self._fd < 0:
@@ -171,6 +184,9 @@ def _flags(mask: int) -> int:
         TOUCHED
         | (MODIFIED if mask & _MODIFY else 0)
         | (CLOSED if mask & _CLOSE_WRITE else 0)
-        | (MOVED if mask & (_MOVED_FROM | _MOVED_TO) else 0)
+        | (MOVED_IN if mask & _MOVED_TO else 0)
+        | (MOVED_OUT if mask & _MOVED_FROM else 0)
+        | (CREATED if mask & _CREATE else 0)
+        | (DELETED if mask & _DELETE else 0)
         | (NEW_FOLDER if mask & _IS_FOLDER and mask & (_CREATE | _MOVED_TO) else 0)
     )

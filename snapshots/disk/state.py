@@ -1,12 +1,13 @@
 """The state folder: what this node knows about its copy of the volumes."""
 
+import errno
 import fcntl
 import logging
 import os
 import shutil
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,12 +18,16 @@ from msgspec.structs import replace
 from backends.clock import Clock
 from snapshots.disk.changes import Baseline
 from snapshots.errors import NewerFormat, StateBusy, UnknownData, shown
-from snapshots.head import Consistency, Time
+from snapshots.head import Consistency, Head, Time
 from snapshots.layout import new_id
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+UNWRITABLE = "state_unwritable"  # a condition, which tells a later start that the record is stale
+_SPARE = "state.spare"
+# Written in place, and so given their room while the disk has some.
+_RESERVED = {_SPARE: 64 << 10, "jotting": 4096, "paused": 16 << 10}
 _LOCK_WAIT_S = 3.0  # a process that was just killed may not have let go yet
 
 
@@ -57,6 +62,16 @@ class Record(Struct, frozen=True):
     arrival: Arrival | None = None
     serial: int = 0  # of this record, so that a jotting counts only for the one that it followed
     upkeep_began: Time | None = None  # and has not ended
+    mounts: tuple[str, ...] = ()  # inside the volumes, as of the newest commit
+
+
+def as_reported(record: Record, head: Head) -> Record:
+    """The record, with what its last sidecar told the head that it could not write down."""
+    term = head.history, head.epoch, head.lease.holder
+    ours = term == (record.history, record.epoch, record.id)
+    if ours and head.commit and UNWRITABLE in head.conditions:
+        return replace(record, pending=head.commit.id, clean=False)
+    return record
 
 
 class StateFolder:
@@ -76,6 +91,18 @@ class StateFolder:
             os.close(self.lock_fd)
             raise
         shutil.rmtree(self.scratch, ignore_errors=True)
+        self.write_failure: str | None = None  # why the disk lacks some of `record`
+        for name, size in _RESERVED.items():
+            with suppress(OSError), self._opened(name) as fd:
+                os.posix_fallocate(fd, 0, size)
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[int]:
+        fd = os.open(self.path / name, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +129,8 @@ class StateFolder:
             record = msgspec.json.decode(file.read_bytes(), type=Record)
         except FileNotFoundError:
             holder = new_id()
-            (self.path / "jotting").unlink(missing_ok=True)
+            for name in (_SPARE, "jotting"):
+                (self.path / name).unlink(missing_ok=True)
             return Record(FORMAT, holder, f"{os.uname().nodename}-{holder[:8]}")
         except ValueError as error:
             raise UnknownData(
@@ -112,43 +140,64 @@ class StateFolder:
         if record.format > FORMAT:
             raise NewerFormat(f"{shown(file)} was written by a later version. Upgrade ridealong.")
         with suppress(OSError, ValueError):
+            spare = msgspec.json.decode(self._first_line(_SPARE), type=Record)
+            if spare.id == record.id and spare.serial > record.serial:
+                record = spare
+        with suppress(OSError, ValueError):
             serial, commit, pending = msgspec.json.decode(
-                (self.path / "jotting").read_bytes(), type=tuple[int, str | None, str | None]
+                self._first_line("jotting"), type=tuple[int, str | None, str | None]
             )
             if serial == record.serial:
                 return replace(record, commit=commit, pending=pending)
         return record
 
+    def _first_line(self, name: str) -> bytes:
+        return (self.path / name).read_bytes().partition(b"\n")[0].rstrip(b"\0")
+
+    def _overwrite(self, name: str, line: bytes, *, sync: bool) -> None:
+        with self._opened(name) as fd:
+            if os.write(fd, line + b"\n") <= len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
+            if sync:
+                os.fsync(fd)
+
     def update(self, **changes: Any) -> None:
         with self._lock:
             record = replace(self.record, **changes, serial=self.record.serial + 1)
-            self.write("state.json", [msgspec.json.format(msgspec.json.encode(record))])
-            self.record = record
+            line = msgspec.json.encode(record)
+            try:
+                self.write("state.json", [msgspec.json.format(line)])
+            except OSError as error:
+                if not self.record.serial:  # the spare counts only beside a state.json
+                    raise
+                try:
+                    self._overwrite(_SPARE, line, sync=True)
+                except OSError:
+                    raise error from None
+            self.record, self.write_failure = record, None
 
     def note(self, **changes: Any) -> None:
         """An update that saving must not wait for: a full disk is when data most needs to leave.
 
-        If it is lost, the next restore takes the disk for stale and rescues it.
+        If it fails, the next one that works makes up for it.
         """
         try:
             self.update(**changes)
         except OSError as error:
-            with self._lock:
-                self.record = replace(self.record, **changes)
-            log.warning("Cannot write the state folder %s: %s", shown(self.path), error.strerror)
+            self.jot(**changes)
+            self.write_failure = error.strerror
 
-    def jot(self, **changes: str | None) -> None:
+    def jot(self, **changes: Any) -> None:
         """Note `commit` or `pending` without waiting for the disk. A power cut may lose it, but
         after one the disk is not trusted in any case.
         """
-        with self._lock, suppress(OSError):
+        with self._lock:
             self.record = record = replace(self.record, **changes)
             line = msgspec.json.encode([record.serial, record.commit, record.pending])
-            fd = os.open(self.path / "jotting", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(fd, line.ljust(80))
-            finally:
-                os.close(fd)
+                self._overwrite("jotting", line.ljust(80), sync=False)
+            except OSError as error:
+                self.write_failure = error.strerror
 
     def trial_folder(self) -> Path:
         self.scratch.mkdir(mode=0o700, exist_ok=True)

@@ -31,7 +31,6 @@ class Tip:
     tree: Tree
     known: Known | None
     doubted: set[Key]  # files that may differ from their records with the same stat
-    held_open: set[Key]  # written and not closed since, so perhaps mapped
 
 
 class _Header(Struct):
@@ -40,7 +39,7 @@ class _Header(Struct):
     folders: int
     snapshot: str | None
     doubted: set[Key]
-    held_open: set[Key]
+    held_open: set[Key]  # from earlier releases, and taken as doubted
 
 
 _Folders = list[tuple[Key, Folder, str | None]]
@@ -51,9 +50,7 @@ def store(state: StateFolder, tip: Tip) -> None:
     snapshot = tip.known.snapshot if tip.known else None
 
     def values() -> Iterator[object]:
-        yield _Header(
-            tip.commit, tip.tree.totals, len(folders), snapshot, tip.doubted, tip.held_open
-        )
+        yield _Header(tip.commit, tip.tree.totals, len(folders), snapshot, tip.doubted, set())
         for start in range(0, len(folders), _FOLDERS_PER_FRAME):
             yield [
                 (key, folder, known[key][1] if key in known and known[key][0] is folder else None)
@@ -93,4 +90,6 @@ def load(state: StateFolder) -> Tip | None:
     except (OSError, ValueError, struct.error):
         return None
     known = Known(header.snapshot, ids) if header.snapshot else None
-    return Tip(header.commit, Tree(folders, header.totals), known, header.doubted, header.held_open)
+    return Tip(
+        header.commit, Tree(folders, header.totals), known, header.doubted | header.held_open
+    )

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
+from snapshots import losses
 from snapshots.catalog import Commit
 from snapshots.disk.scan import Key
 from snapshots.head import Head
@@ -146,6 +147,7 @@ def must_stay(head: Head, earlier: list[Commit], successor: Commit | None) -> li
     wanted = {head.rollback, head.fallback}
     if successor is None or successor.consistency != "consistent":
         wanted.update([c.id for c in earlier if c.consistency == "consistent"][-1:])
+    wanted.update(losses.peaks(earlier, successor) if successor else ())
     return [commit.id for commit in earlier if commit.id in wanted]
 
 

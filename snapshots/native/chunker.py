@@ -1,23 +1,33 @@
 """A file's content as chunks: those it had are known by a fast hash, and the rest is cut."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from pyfastcdc import FastCDC
 from xxhash import xxh3_128_digest
 
 from snapshots.native.records import CHUNK, NO_FAST_HASH
+from snapshots.repository import zeros
 
 # Small, so that one changed page of a database costs tens of kB.
 SMALLEST, _AVERAGE, LARGEST = 8 << 10, 16 << 10, 40 << 10
 USUAL = 22 << 10
 _READ_BYTES = 1 << 20
 _SEARCH_FROM = 4 * LARGEST  # a stretch this long that differs may be old content that has shifted
-_HOLE = bytes(512 << 10)  # stock restic makes a file sparse only if it has this very chunk
+_SMALLEST_HOLE = 64 << 10  # a smaller one is read like data
+_ZEROS = bytes(_READ_BYTES)
+_HOLE = bytes(zeros.RESTIC_SIZE)
 _NO_ID = bytes(32)
 
 Send = Callable[[bytearray, int, memoryview | bytes], None]
+
+
+@lru_cache(maxsize=256)
+def _zeros_entry(size: int, seed: int) -> bytes:
+    return CHUNK.pack(zeros.blob_id(size), size, xxh3_128_digest(bytes(size), seed))
 
 
 class Chunker:
@@ -26,11 +36,13 @@ class Chunker:
     def __init__(self, seed: int, send: Send, on_read: Callable[[int], None]) -> None:
         self._seed = seed
         self._send = send
-        self._on_read = on_read
+        self.on_read = on_read
         self._cutter = FastCDC(_AVERAGE, min_size=SMALLEST, max_size=LARGEST, seed=seed)
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._old: memoryview | bytes = b""
         self._by_hash: dict[bytes, int] | None = None
+        self._extent = 0, 0, 0  # a hole, perhaps empty, and the data after it: three offsets
+        self.holes: set[int] = set()  # sizes of the blobs of zeros that the caller must send
         self.resend = False  # the store may have lost chunks, so send the known ones too
 
     def read(self, fd: int, size: int, old: memoryview | bytes, record: bytearray) -> int:
@@ -38,18 +50,15 @@ class Chunker:
         self._old, self._by_hash = old, None
         if size <= LARGEST and len(old) <= CHUNK.size:
             data = os.pread(fd, size, 0)
-            self._on_read(len(data))
+            self.on_read(len(data))
             if old and self._matches(data, *CHUNK.unpack(old)):
                 self._keep(record, CHUNK.unpack(old)[0], data)
             elif data:
                 self._new(record, data)
             return len(data)
-        differing = bytearray()
+        differing, self._extent = bytearray(), (0, 0, 0)
         position = self._compare(fd, size, record, differing)
-        for block in self._blocks(fd, position, size):
-            differing += block
-            position += len(block)
-            self._cut(record, differing, final=False)
+        position = self._take(fd, position, size, record, differing)
         self._cut(record, differing, final=True)
         return position
 
@@ -81,7 +90,19 @@ class Chunker:
             if after > end:
                 if after > size:
                     break
-                view, start = self._fill(fd, position, max(length, _READ_BYTES), size), position
+                if zeros.is_zeros(blob_id, length):
+                    if self._only_zeros(fd, position, after):
+                        self._cut(record, differing, final=True)
+                        self.holes.update([length] if self.resend else ())
+                    else:
+                        record += old[same_from:at]
+                        same_from = at + CHUNK.size
+                        if (reached := self._take(fd, position, after, record, differing)) < after:
+                            return reached
+                    position, at = after, at + CHUNK.size
+                    continue
+                ahead = min(_READ_BYTES, self._next_data(fd, position)[1] - position)
+                view, start = self._fill(fd, position, max(length, ahead), size), position
                 if (end := start + len(view)) < after:
                     break
             # A log's last chunk joins what follows, or each append would leave a tiny one.
@@ -106,13 +127,51 @@ class Chunker:
         wanted, got = min(length, size - position), 0
         while got < wanted and (more := os.preadv(fd, [buffer[got:wanted]], position + got)):
             got += more
-        self._on_read(got)
+        self.on_read(got)
         return buffer[:got]
 
-    def _blocks(self, fd: int, position: int, size: int) -> Iterator[memoryview]:
-        while position < size and (block := self._fill(fd, position, _READ_BYTES, size)):
-            yield block
-            position += len(block)
+    def _next_data(self, fd: int, position: int) -> tuple[int, int]:
+        """Its start and end. Both are the file's end if only a hole is left."""
+        if not self._extent[0] <= position < self._extent[2]:
+            start = end = os.lseek(fd, 0, os.SEEK_END)  # first, or what is appended would be a hole
+            try:
+                start = os.lseek(fd, position, os.SEEK_DATA)
+                end = os.lseek(fd, start, os.SEEK_HOLE)
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+            self._extent = position, start, end
+        return max(position, self._extent[1]), max(position, self._extent[2])
+
+    def _only_zeros(self, fd: int, position: int, end: int) -> bool:
+        while position < end:
+            position, stop = self._next_data(fd, position)
+            if position < end:
+                block = self._fill(fd, position, min(_READ_BYTES, stop - position), end)
+                if not block or not _ZEROS.startswith(block):
+                    return False
+                position += len(block)
+        return True
+
+    def _take(
+        self, fd: int, position: int, end: int, record: bytearray, differing: bytearray
+    ) -> int:
+        """All of a stretch as new content. Returns how far the file went."""
+        while position < end:
+            start, stop = self._next_data(fd, position)
+            if (hole := min(start, end) - position) >= _SMALLEST_HOLE:
+                self._cut(record, differing, final=True)
+                for size, count in zeros.cover(hole):
+                    record += _zeros_entry(size, self._seed) * count
+                    position += size * count
+                    self.holes.add(size)
+            elif block := self._fill(fd, position, min(_READ_BYTES, stop - position), end):
+                differing += block
+                position += len(block)
+                self._cut(record, differing, final=False)
+            else:
+                break
+        return position
 
     def _cut(self, record: bytearray, differing: bytearray, *, final: bool) -> None:
         """Unless `final`, the last piece stays: where it ends depends on what comes next."""

@@ -1,87 +1,87 @@
 """A cut: reading what changed, pass after pass, until it is all of one instant.
 
-A pass starts by draining the events. If it then finds nothing that differs from what has been read,
-the draft is the volumes as they stood at that drain. So is the draft of a pass made while the app
-is paused.
+A pass first finds the files that processes hold for writing, then drains the events, then looks at
+all of those. If nothing differs from what has been read, the draft is the volumes as they stood
+when the pass began. So is the draft of a pass made while the app is paused.
 """
 
+import os
 import stat
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from backends.clock import Clock
+from snapshots import linux
 from snapshots.disk import inotify
 from snapshots.disk.inotify import Events, Inotify
 from snapshots.disk.scan import Key
+from snapshots.disk.writers import ASYNC_DIRECT, MAPPED
 from snapshots.errors import FileError
 from snapshots.native import records
 from snapshots.native.chunker import Chunker
-from snapshots.native.mappings import Mappings
-from snapshots.native.reading import describe, read_file
+from snapshots.native.held import HeldFiles
+from snapshots.native.reading import Differs, comparer, describe, read_file
 from snapshots.native.records import Record
-from snapshots.native.sink import SMALL_FILE, Sink, StagingFull
+from snapshots.native.renames import keep_renamed
+from snapshots.native.sink import SMALL_FILE, Sink, SpoolFull
 from snapshots.native.tree import MOST_ENTRIES, Draft, Tree
 from snapshots.native.walk import Disk, Look, sweep
-from snapshots.pausing import CannotPause, Pauser
+from snapshots.pausing import CannotPause, Pause, Pauser
+from snapshots.progress import Advance, Progress
 
 _PASSES_BEFORE_A_PAUSE = 3
 _PASSES_WITHOUT_ONE = 5
+_DIRECT_WRITES_S = 0.1
+_WRITTEN_BACK_SINGLY = 64  # more files than this cost less with one syncfs
+_TRIES_AT_A_FILE = 3
 
 
 @dataclass(frozen=True)
-class Eyes:
-    """What outlives a cut."""
+class Sources:
+    """Where a cut learns what may have changed. They are kept from one cut to the next."""
 
     disk: Disk
     watcher: Inotify
-    mappings: Mappings
+    held: HeldFiles
     clock: Clock
-
-
-class _Differs(Exception):
-    pass
+    linked_outside: Sequence[Key] = ()
 
 
 class Cut:
     def __init__(
-        self,
-        eyes: Eyes,
-        tree: Tree,
-        doubted: set[Key],
-        held_open: set[Key],
-        events: Events,
-        *,
-        thorough: bool,
+        self, sources: Sources, tree: Tree, doubted: set[Key], events: Events, *, thorough: bool
     ) -> None:
-        """`events` gains all that this cut takes, so that none is lost if it fails.
+        """`events` gains all that this cut must look at, so that none is lost if it fails.
 
-        A `thorough` one also reads files that may be mapped where /proc does not show it.
+        `doubted` files may differ from their records with the same stat. A `thorough` cut trusts
+        no silence of an app that /proc hides, even in its first pass.
         """
-        self._eyes = eyes
-        self._events = events
-        self._thorough = thorough
-        self._on_read: Callable[[int], None] = lambda _: None
-        self._again: dict[Key, int] = {}
+        self._sources = sources
+        self._held = sources.held
+        self.events = events
         self.draft = Draft(tree)
         self.doubted = set(doubted)
-        self.held_open = set(held_open)
-        self.mapped: set[Key] = set()
-        self._late = Events()
-        self._open_inodes: set[bytes] = set()
         self.files_slipped = False  # one that was renamed during the last pass may be missing
-        self.at = eyes.clock.now()  # every write before this is in the draft
-        self._look = self._next_look(first=True)
+        self._again: dict[Key, int] = {}
+        self._late = Events()
+        self._removed: dict[Key, Record] = {}
+        self._resent: set[Key] | None = None
+        self._holes: set[int] = set()
+        self._paused = self._complete = False
+        self._reading: tuple[Key, int] | None = None
+        self._largest: tuple[int, Key] = 0, b""
+        self._began = self.at = self._moment()  # every write before `at` is in the draft
+        self._look = self._next_look(first=True, proving=thorough)
+
+    def _moment(self) -> float:
+        return self._sources.clock.monotonic()
 
     @property
     def volumes_in_use(self) -> set[str]:
         keys = {key.partition(b"/")[0] for key in self._look.differing}
         keys |= {name for name, (entries, _) in self.draft.totals.items() if entries}
         return {key.decode() for key in keys}
-
-    @property
-    def bytes_to_read(self) -> int:
-        return sum(self._look.differing.values())
 
     def adds_anything(self, seed: int) -> bool:
         """Deletions alone leave nothing to rescue."""
@@ -98,47 +98,61 @@ class Cut:
 
     @property
     def leftover(self) -> Events:
-        """What a later cut must still look at."""
-        self._late.add(Events(self._again))
+        """What a later cut must still look at. A held file may be closed under another name."""
+        self._late.add(Events(dict.fromkeys(self._held.keys, 0) | self._again))
         return self._late
 
     @property
     def differing(self) -> list[Key]:
         return list(self._look.differing)
 
-    def _next_look(self, *, first: bool = False) -> Look:
-        eyes, moment = self._eyes, self._eyes.clock.now()
+    def _next_look(self, *, first: bool = False, proving: bool = False) -> Look:
+        """Where /proc hides the app, a pass proves something only if it checks every file. It does
+        so if asked, or if no event says that it will find a change anyway.
+        """
+        sources, held, self._began = self._sources, self._held, self._moment()
+        was_held, was_blind = held.keys, held.blind
+        held.scan(sources.disk, self.draft)
+        if any(how & ASYNC_DIRECT for how in held.keys.values()):
+            held.filesystems.await_direct_writes(sources.clock, _DIRECT_WRITES_S)
         news, self._late = self._late, Events()
-        news.add(eyes.watcher.take())
-        self._events.add(news)
-        events = self._events if first else news
-        if events.lost:
-            eyes.watcher.begin_scan()
-        for key, flags in events.keys.items():
+        news.add(sources.watcher.take())
+        news.lost |= was_blind and not held.blind
+        proving |= not (first or news.keys)
+        for key, flags in news.keys.items():
             if flags & inotify.CLOSED:
-                self.held_open.discard(key)
-            elif flags & inotify.MODIFIED:
-                self.held_open.add(key)
-        was_mapped, self.mapped = self.mapped, eyes.mappings.find(self.draft)
-        silent = self.mapped | was_mapped | (self.held_open if self._thorough else set())
-        # An event would have told of a write in the same tick as our read.
-        if events.lost or self._thorough or not first:
-            silent |= self.doubted
-        keys = self._again | dict.fromkeys(silent, inotify.REREAD)
-        for key, flags in events.keys.items():
-            keys[key] = keys.get(key, 0) | flags
-        self._again, self._looked_at = {}, moment
-        # A file may be renamed while it is open, or after a write that moved no timestamp.
-        opened = filter(None, map(self.draft.get, self.held_open))
-        self._open_inodes = {records.inode(record) for record in opened}
+                held.note_closed(self.draft.get(key))
+        silent = dict.fromkeys([*was_held, *sources.linked_outside, *held.keys], 0)
+        for key, how in held.keys.items():
+            if how & MAPPED or not held.filesystems.stamps_stores(key):
+                self.doubted.add(key)
+        news.add(Events(silent | dict.fromkeys(self.doubted, inotify.REREAD)))
+        news.add(Events(self._again))
+        self.events.add(news)
+        events, self._again = self.events if first else news, {}
+        if events.lost:
+            sources.watcher.begin_scan()
+        everything = events.lost or (held.blind and proving)
+        self._complete = everything or not held.blind
+        keys = self._unstamped() | events.keys if everything else events.keys
         written = {key for key, flags in keys.items() if flags & inotify.WRITTEN}
-        look = Look(eyes.disk, self.draft, self.doubted | self.held_open | written).at(
-            keys, everything=events.lost
-        )
-        eyes.watcher.forget(key for key in look.gone_folders if self.draft.children(key) is None)
-        self.held_open = {key for key in self.held_open if self._is_file(key, look)}
+        look = Look(sources.disk, self.draft, written | silent.keys())
+        look.at(keys, everything=everything)
+        sources.watcher.forget(key for key in look.gone_folders if self.draft.children(key) is None)
         self.doubted = {key for key in self.doubted if self._is_file(key, look)}
+        self._removed |= look.removed
         return look
+
+    def _unstamped(self) -> dict[Key, int]:
+        """The files that a scan by stat does not clear."""
+        filesystems = self._held.filesystems
+        return {
+            folder + b"/" + name: inotify.REREAD
+            for folder, children in (self.draft.folders() if filesystems.unstamped else ())
+            if folder and not filesystems.stamps_stores(folder)
+            for name, record in children.items()
+            if records.is_file(record)
+        }
 
     def _is_file(self, key: Key, look: Look) -> bool:
         record = self.draft.get(key)
@@ -152,12 +166,11 @@ class Cut:
         return self._content_differs(seed) or self.draft.edits != edits
 
     def _content_differs(self, seed: int) -> bool:
-        def stop(*_: object) -> None:
-            raise _Differs
-
+        chunker = comparer(seed)
+        chunker.holes = self._holes  # a record may be taken that has new holes and no new data
         try:
-            self._read(Chunker(seed, stop, lambda _: None))
-        except _Differs:
+            self._read(chunker)
+        except Differs:
             return True
         return False
 
@@ -166,93 +179,156 @@ class Cut:
         seed: int,
         sink: Sink,
         pauser: Pauser | None,
-        on_read: Callable[[int], None],
+        check: Callable[[], None],
+        progress: Progress,
         *,
         resend: bool,
         budget_s: float,
         folder_times: bool,
     ) -> bool:
         """True if the draft is consistent. `budget_s` limits the passes after the second."""
-        clock = self._eyes.clock
-        chunker = Chunker(seed, sink.add, lambda size: self._on_read(size))
-        self._on_read, chunker.resend = on_read, resend
-        self._read_new(seed, sink)
+        self._resent = set() if resend else None
+        chunker = Chunker(seed, sink.add, lambda _: None)
+        chunker.holes = self._holes
+        with progress("Saving", self._bytes_to_read()) as advance:
+            self._first_pass(seed, sink, chunker, check, advance)
+            sink.defer, chunker.on_read = True, lambda _: check()
+            consistent = self._settle(seed, sink, chunker, pauser, budget_s, folder_times)
+        if not consistent:
+            self._keep_renamed()
+        changed = (self.draft.get(key) for key in sorted(self.draft.changed))
+        unsealed = [record for record in changed if isinstance(record, bytearray)]
+        sink.finish(unsealed, self._holes, check, progress)
+        self.draft.seal()
+        return consistent
+
+    def _bytes_to_read(self) -> int:
+        look = self._look
+        suspects = filter(None, map(self._sources.disk.stat, look.suspects - look.differing.keys()))
+        return sum(look.differing.values()) + sum(min(s[6], s.st_blocks * 512) for s in suspects)
+
+    def _first_pass(
+        self, seed: int, sink: Sink, chunker: Chunker, check: Callable[[], None], advance: Advance
+    ) -> None:
+        """Files at rest stream to the store. One that changes as it is read goes to the spool."""
+        done, watched = 0, None
+
+        def on_read(size: int) -> None:
+            nonlocal done, watched
+            check()
+            if watched != self._reading:
+                watched, sink.defer = self._reading, False
+            if (done + size) >> 20 != done >> 20:
+                advance(max(0, done - sink.spool.size))
+                if watched and not sink.defer and (found := self._sources.disk.stat(watched[0])):
+                    sink.defer = found.st_ctime_ns != watched[1]
+            done += size
+
+        chunker.on_read = on_read
+        self._read_new(seed, sink, on_read)
         self._read(chunker)
         sink.drain()
-        give_up_at = clock.monotonic() + budget_s
+
+    def _settle(
+        self,
+        seed: int,
+        sink: Sink,
+        chunker: Chunker,
+        pauser: Pauser | None,
+        budget_s: float,
+        folder_times: bool,
+    ) -> bool:
+        give_up_at, proving = self._moment() + budget_s, False
         for count in range(2, _PASSES_WITHOUT_ONE + 1):
-            if pauser and (
-                count > _PASSES_BEFORE_A_PAUSE or (count > 2 and clock.monotonic() > give_up_at)
-            ):
-                if self._while_paused(pauser, sink, chunker):
+            overdue = count > 2 and self._moment() > give_up_at and not proving
+            if pauser and (count > _PASSES_BEFORE_A_PAUSE or overdue):
+                pauser.expect(self._sources.disk.path(self._largest[1]), self._moment() - self.at)
+                if self._while_paused(seed, pauser, sink, chunker):
                     return True
                 pauser = None
-            elif count > 2 and clock.monotonic() > give_up_at and not self._slipped():
+            elif overdue and not self._renames_go_on():
                 break
             edits = self.draft.edits
-            self._look = self._next_look()
+            self._look = self._next_look(proving=proving)
             settled = self._look.only_folder_times and not (
                 folder_times and self.draft.edits != edits
             )
             edits = self.draft.edits
             self._read(chunker)
             sink.drain()
-            if settled and self.draft.edits == edits and not self._again:
+            proving = settled and self.draft.edits == edits and not self._again
+            if proving and self._complete:
                 return True
-        self.files_slipped = self._slipped()
         return False
 
-    def _slipped(self) -> bool:
-        """Whether a file that the last look found gone has turned up under another name."""
-        self._late.add(self._eyes.watcher.take())
-        self._events.add(self._late)
-        look = self._look
-        for key, flags in (
-            self._late.keys.items() if look.donors or look.gone_folders or self._again else ()
-        ):
-            if flags & inotify.MOVED and (found := self._eyes.disk.stat(key)):
-                inode = records.inode(records.signature(found))
-                unread = self._again and self.draft.get(key) is None
-                if (
-                    unread
-                    or inode in look.donors
-                    or (flags & inotify.NEW_FOLDER and look.gone_folders)
-                ):
-                    return True
-        return False
+    def _drain_events(self) -> None:
+        self._late.add(self._sources.watcher.take())
+        self.events.add(self._late)
 
-    def _while_paused(self, pauser: Pauser, sink: Sink, chunker: Chunker) -> bool:
-        on_read, done = self._on_read, False
-        with suppress(CannotPause), sink.staging(), pauser.paused() as pause:
-            self._on_read = lambda _: pause.check()
-            self._look = self._next_look()
+    def _renames_go_on(self) -> bool:
+        """Then another pass may find a file that the last one missed."""
+        self._drain_events()
+        missed = self._look.removed or self._again
+        return bool(missed) and any(flags & inotify.MOVED for flags in self._late.keys.values())
+
+    def _keep_renamed(self) -> None:
+        self._drain_events()
+        unread = {key for key, flags in self._again.items() if flags & inotify.TOUCHED}
+        kept = keep_renamed(self.draft, self._removed, self.events.keys, self._late.keys, unread)
+        self.files_slipped = kept.elusive
+        flags = inotify.REREAD | inotify.DELETED | (inotify.MOVED_OUT if kept.elusive else 0)
+        self._late.add(Events(dict.fromkeys(kept.keys, flags)))
+
+    def _while_paused(self, seed: int, pauser: Pauser, sink: Sink, chunker: Chunker) -> bool:
+        on_read, done = chunker.on_read, False
+        with suppress(CannotPause), sink.paused(), pauser.paused() as pause:
+            self._paused, chunker.on_read = True, lambda _: pause.check()
+            self._look = self._next_look(proving=True)
             try:
                 self._read(chunker)
-            except StagingFull:
-                pause.give_up("more changed than can be held in memory")
+            except SpoolFull:
+                pause.give_up(
+                    "more changed than the state folder has room to copy. Give it more free space"
+                )
             pause.confirm()
-            self._late.add(self._eyes.watcher.take())
-            self._events.add(self._late)
-            if self._late.keys or (self._late.lost and self._differs_by_stat()):
-                pause.give_up("something outside the app writes to the volumes. Stop that")
+            self._require_no_outsider(seed, pause)
             done = not self._again
-        self._on_read = on_read
-        sink.drain()
+        self._paused, chunker.on_read = False, on_read
         return done
+
+    def _require_no_outsider(self, seed: int, pause: Pause) -> None:
+        self._drain_events()
+        held, disk, draft = self._held, self._sources.disk, self.draft
+        if (
+            self._late.keys
+            or (self._late.lost and self._differs_by_stat())
+            or held.any_changed(disk, draft, seed, self.doubted, late=False)
+            or held.any_mapped_changed(disk, draft, seed)
+        ):
+            pause.give_up("something outside the app writes to the volumes. Stop that")
 
     def _differs_by_stat(self) -> bool:
         tree = self.draft.onto(self.draft.base.frozen())
-        return any(sweep(self._eyes.disk, tree, folder_times=False))
+        return any(sweep(self._sources.disk, tree, folder_times=False))
 
     def _check_room(self, keys: Collection[Key]) -> None:
         count = sum(entries for entries, _ in self.draft.totals.values())
         if count + len(keys) > MOST_ENTRIES < count + sum(not self.draft.get(key) for key in keys):
             raise FileError(f"The volumes hold over {MOST_ENTRIES:,} entries. Exclude some.")
 
-    def _read_new(self, seed: int, sink: Sink) -> None:
+    def _write_back(self, keys: Collection[Key]) -> bool:
+        """So that timestamps show a hidden app's next stores. True if each is left to its read."""
+        if not self._held.blind or self._paused:
+            return False
+        if len(keys) > _WRITTEN_BACK_SINGLY:
+            for path in self._sources.disk.tops.values():
+                linux.syncfs(os.fsdecode(path))
+        return len(keys) <= _WRITTEN_BACK_SINGLY
+
+    def _read_new(self, seed: int, sink: Sink, on_read: Callable[[int], None]) -> None:
         """Small files with nothing to be compared to, which helpers can read by themselves."""
-        look, draft, path = self._look, self.draft, self._eyes.disk.path
-        if look.donors:
+        look, draft, path = self._look, self.draft, self._sources.disk.path
+        if look.donors or self._write_back(look.differing):
             return
         self._check_room(look.differing)
 
@@ -260,72 +336,84 @@ class Cut:
             folder, _, name = key.rpartition(b"/")
             return (siblings := draft.children(folder)) is not None and name not in siblings
 
-        def take(key: Key, read: tuple[bytes, bool] | None) -> None:
-            if read:
-                self._on_read(look.differing.pop(key))
-                self._note_file(key, None, *read)
-                draft.put(key, read[0])
+        def take(key: Key, record: bytes | None) -> None:
+            if record:
+                on_read(look.differing.pop(key))
+                self._note_file(key, None, record)
+                draft.put(key, record)
 
-        files = (
-            (key, path(key), size)
-            for key in list(look.differing)
-            if (size := look.differing[key]) <= SMALL_FILE and key not in look.kinds and is_new(key)
-        )
-        sink.add_files(seed, files, take)
+        new = [
+            key
+            for key, size in look.differing.items()
+            if size <= SMALL_FILE and key not in look.kinds and is_new(key)
+        ]
+        sink.add_files(seed, ((key, path(key), look.differing[key]) for key in new), take)
+        self._held.forget_strangers(new, draft)
 
     def _read(self, chunker: Chunker) -> None:
         """What it has done is struck off the look, so after a failure the rest is still to do."""
-        look = self._look
+        look, self._largest = self._look, (0, self._largest[1])
         todo = [*look.differing, *(look.suspects - look.differing.keys())]
         self._check_room(todo)
+        write_back = self._write_back(todo)
         for index, key in enumerate(todo):
             try:
-                self._read_one(key, look, chunker)
-            except (CannotPause, StagingFull):
+                self._read_one(key, look, chunker, write_back)
+            except (CannotPause, SpoolFull):
                 self._again |= dict.fromkeys(todo[index:], inotify.REREAD)
                 raise
             look.suspects.discard(key)
+        self._held.forget_strangers(look.differing, self.draft)
         look.differing = {}
-        self.at = self._looked_at
+        self.at = self._began
 
-    def _read_one(self, key: Key, look: Look, chunker: Chunker) -> None:
-        disk, draft = self._eyes.disk, self.draft
+    def _read_one(self, key: Key, look: Look, chunker: Chunker, write_back: bool) -> None:
+        disk, draft = self._sources.disk, self.draft
         if draft.children(key.rpartition(b"/")[0]) is None:
             return
         old, path = draft.get(key), disk.path(key)
-        donor = old if old is not None and records.is_file(old) else None
-        if look.donors and (found := disk.stat(key)):
-            signed = records.signature(found)
-            moved = look.donors.get(inode := records.inode(signed))
-            if (
-                moved
-                and inode in look.sure_donors
-                and moved.startswith(signed)
-                and not chunker.resend
-            ):
-                draft.put(key, moved)  # its folder was renamed
-                return
-            donor = moved if moved and (not donor or records.inode(donor) != inode) else donor
-        record: Record | None = None
-        if look.kinds.get(key, stat.S_IFREG) != stat.S_IFREG:
-            with suppress(FileNotFoundError):
-                if (found := disk.stat(key)) and stat.S_IFMT(found.st_mode) == look.kinds[key]:
+        chunker.resend = self._resent is not None and key not in self._resent
+        for _ in range(_TRIES_AT_A_FILE):  # it may be replaced by an entry of another type
+            if (found := disk.stat(key)) is None or stat.S_ISDIR(found.st_mode):
+                break
+            record: Record | None = None
+            if stat.S_ISREG(found.st_mode):
+                signed, self._reading = records.signature(found), (key, found.st_ctime_ns)
+                donor = _donor(look, old, records.inode(signed))
+                if donor and self._is_only_moved(key, look, donor, signed) and not chunker.resend:
+                    draft.put(key, donor)
+                    return
+                if record := read_file(path, chunker, donor, write_back=write_back):
+                    self._note_file(key, old, record)
+            else:
+                with suppress(FileNotFoundError):
                     record = describe(path, found)
-        elif read := read_file(path, chunker, donor):
-            record = read[0]
-            self._note_file(key, old, *read)
-        if record is None:
-            self._again[key] = inotify.TOUCHED
-        elif record != old:
-            draft.put(key, record)
+            if record is not None:
+                if record != old:
+                    draft.put(key, record)
+                return
+        self._again[key] = inotify.TOUCHED
 
-    def _note_file(self, key: Key, old: Record | None, record: Record, racy: bool) -> None:
-        (self.doubted.add if racy else self.doubted.discard)(key)
-        self._eyes.mappings.note(key, record)
-        flags = self._events.keys.get(key, 0)
-        if records.inode(record) in self._open_inodes and not flags & inotify.CLOSED:
-            self.held_open.add(key)
-        silent = not flags & (inotify.MODIFIED | inotify.CLOSED)
+    def _is_only_moved(self, key: Key, look: Look, donor: Record, signed: bytes) -> bool:
+        """Its folder was renamed, and nothing else can have happened to it."""
+        sure = records.inode(signed) in look.sure_donors and key not in self._held.keys
+        return sure and donor.startswith(signed) and self._held.filesystems.stamps_stores(key)
+
+    def _note_file(self, key: Key, old: Record | None, record: Record) -> None:
+        flags, held = self.events.keys.get(key, 0), self._held
         in_place = old is not None and records.inode(old) == records.inode(record)
-        if silent and in_place and records.looks(old or b"") != records.looks(record):
-            self.held_open.add(key)
+        grew = in_place and records.looks(old or b"") != records.looks(record)
+        written = flags & (inotify.MODIFIED | inotify.CREATED) or grew
+        unclosed = bool(written) and not flags & inotify.CLOSED and record != old
+        doubted = held.note_read(key, record, unclosed=unclosed) or (held.blind and self._paused)
+        (self.doubted.add if doubted else self.doubted.discard)(key)
+        self._largest = max(self._largest, (len(record), key))
+        if self._resent is not None:
+            self._resent.add(key)
+
+
+def _donor(look: Look, old: Record | None, inode: bytes) -> Record | None:
+    """The record that its content most likely follows from."""
+    if old is not None and records.is_file(old):
+        return old if records.inode(old) == inode else look.donors.get(inode, old)
+    return look.donors.get(inode)

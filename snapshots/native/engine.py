@@ -1,8 +1,11 @@
 """The native engine: it stays resident, and a commit costs what changed."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
 
 import xxhash
 
@@ -10,6 +13,7 @@ from snapshots import keys
 from snapshots.catalog import Commit, SavedVolume
 from snapshots.disk import inotify
 from snapshots.disk.inotify import Events, Inotify
+from snapshots.disk.scan import Key
 from snapshots.disk.volume import Volume
 from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict, rescue_for
 from snapshots.errors import Damaged
@@ -18,12 +22,14 @@ from snapshots.history import History
 from snapshots.keys import Keyring
 from snapshots.layout import new_id
 from snapshots.lease import Lease
+from snapshots.losses import Loss
 from snapshots.native import records, walk
 from snapshots.native.cache import Tip
 from snapshots.native.checkpoint import Snapshot
-from snapshots.native.cut import Cut, Eyes
+from snapshots.native.cut import Cut, Sources
+from snapshots.native.held import HeldFiles
 from snapshots.native.ledger import Ledger, Posting
-from snapshots.native.mappings import Mappings
+from snapshots.native.oddities import Oddities
 from snapshots.native.sink import Sink
 from snapshots.native.stored import Stored
 from snapshots.native.tree import Draft, Tree
@@ -31,6 +37,9 @@ from snapshots.repository.packs import PackWriter
 from snapshots.rescue import Rescue
 
 log = logging.getLogger(__name__)
+
+_REMOVAL = inotify.DELETED | inotify.MOVED
+_COLLECT_AFTER_BYTES = 8 << 20
 
 
 class NativeEngine:
@@ -40,15 +49,16 @@ class NativeEngine:
         self._setup = setup
         self._config = setup.config
         self._state = setup.state
-        self._watcher = Inotify(setup.config.excludes, setup.on_change)
-        self._mappings = Mappings()
+        self._watcher = Inotify(setup.config.excludes, setup.on_change, setup.spawn)
         self._ledger = Ledger(setup)
         self._events = Events(lost=True)  # those that no commit covers yet
         self._cut: Cut | None = None
-        self._blind = False
-        self._mapped: Set[bytes] = set()
         self._rescue: Rescue | None = None
+        self._oddities = Oddities(Tree())
+        self._seed = 0
+        self._uncollected = 0
         self.guard = Guard(setup.config, setup.state)
+        self._held = HeldFiles(self.guard.filesystems, setup.pauser, setup.remote.clock)
 
     @property
     def watch_problem(self) -> str | None:
@@ -60,8 +70,7 @@ class NativeEngine:
 
     @property
     def has_mappings(self) -> bool:
-        tip = self._ledger.tip
-        return bool(self._mapped or (self._blind and tip and tip.held_open))
+        return bool(self._held.mapped)
 
     def watch(self) -> None:
         """Each folder is watched as it is listed."""
@@ -72,9 +81,20 @@ class NativeEngine:
     def distrust_history(self) -> None:
         self._ledger.resend = True
 
-    def is_newly_mapped(self) -> bool:
+    def held_files_changed(self) -> bool:
+        if (tip := self._ledger.tip) is None:
+            return False
+        draft = Draft(tip.tree)
+        return self._held.any_changed(self._disk(), draft, self._seed, tip.doubted, late=True)
+
+    def mapped_files_changed(self) -> bool:
+        if (tip := self._ledger.tip) is None:
+            return False
+        return self._held.any_mapped_changed(self._disk(), Draft(tip.tree), self._seed)
+
+    def holders(self) -> list[int]:
         tip = self._ledger.tip
-        return bool(tip and self._mappings.find(Draft(tip.tree)) - self._mapped)
+        return self._held.holders(self._disk(), Draft(tip.tree)) if tip else []
 
     def close(self) -> None:
         self._watcher.close()
@@ -91,35 +111,36 @@ class NativeEngine:
                 yield len(self._watcher.unannounced(fresh)) if fresh else 0
 
     def _begin(self, tip: Tip | None, events: Events, disk: walk.Disk, *, thorough: bool) -> Cut:
-        eyes = Eyes(disk, self._watcher, self._mappings, self._setup.remote.clock)
-        if tip is None:
-            return Cut(eyes, Tree(), set(), set(), events, thorough=False)
-        return Cut(eyes, tip.tree, tip.doubted, tip.held_open, events, thorough=thorough)
+        tree, doubted = (tip.tree, tip.doubted) if tip else (Tree(), set())
+        if self._oddities.tree is not tree:
+            self._oddities = Oddities(tree)
+        self._held.filesystems, clock = self.guard.filesystems, self._setup.remote.clock
+        sources = Sources(disk, self._watcher, self._held, clock, self._oddities.linked_outside)
+        return Cut(sources, tree, doubted, events, thorough=thorough)
 
     def survey(self, history: History, lease: Lease, *, thorough: bool, folder_times: bool) -> bool:
-        ledger, pauser, self._cut = self._ledger, self._setup.pauser, None
+        ledger, self._cut, self._seed = self._ledger, None, keys.polynomial(history.keyring)
         self.guard.check_identities()
-        self._events.lost |= ledger.catch_up(history, lease) or ledger.resend or not ledger.tip
+        if ledger.catch_up(history, lease):
+            self._oddities, self._events.lost = Oddities(Tree()), True
+        self._events.lost |= ledger.resend or not ledger.tip or bool(self.guard.new_mounts)
         tip = ledger.tip
         if tip and ledger.resend:
             files = (key for key, record in tip.tree.walk() if records.is_file(record))
             self._events.keys = dict.fromkeys(files, inotify.REREAD) | self._events.keys
-        # Where /proc does not show the app, any file that it has open may be mapped.
-        self._blind = blind = pauser is not None and not pauser.sees_app
-        cut = self._begin(tip, self._events, self._disk(), thorough=thorough or blind)
-        self._cut, self._mapped = cut, cut.mapped
+        self._cut = cut = self._begin(tip, self._events, self._disk(), thorough=thorough)
         self._check_filled(cut, history, lease)
         if tip is None or ledger.resend or tip.commit.consistency == "fuzzy":
             return True
-        if cut.is_unsaved(keys.polynomial(history.keyring), folder_times=folder_times):
+        if cut.is_unsaved(self._seed, folder_times=folder_times):
             return True
         self._settle(cut)
         ledger.adopt(cut, None)
         return False
 
     def _settle(self, cut: Cut) -> None:
-        self._events, self._mapped, self._cut = cut.leftover, cut.mapped, None
-        self.guard.may_be_empty = False
+        self._events, self._cut = cut.leftover, None
+        self.guard.settle()
 
     def _check_filled(self, cut: Cut, history: History, lease: Lease) -> None:
         def mostly_back(volume: str) -> bool:
@@ -139,41 +160,46 @@ class NativeEngine:
     def _read(
         self, cut: Cut, keyring: Keyring, sink: Sink, check: Callable[[], None], *, resend: bool
     ) -> bool:
-        config, done = self._config, 0
-        with self._setup.progress("Saving", cut.bytes_to_read) as advance:
-
-            def on_read(size: int) -> None:
-                nonlocal done
-                check()
-                if (done + size) >> 20 != done >> 20:
-                    advance(done)
-                done += size
-
-            consistent = cut.run(
+        config = self._config
+        try:
+            return cut.run(
                 keys.polynomial(keyring),
                 sink,
                 None if config.consistency == "off" else self._setup.pauser,
-                on_read,
+                check,
+                self._setup.progress,
                 resend=resend,
                 budget_s=0 if config.consistency == "off" else config.window_s / 8,
                 folder_times=not config.excludes.custom,
             )
-        cut.draft.seal()
-        return consistent
+        finally:
+            self._uncollected += sink.spool.size + sink.sealed_bytes
+
+    def _collect_garbage(self) -> None:
+        """Python counts objects and not bytes, so an SDK's cycles could keep many uploads alive."""
+        if self._uncollected > _COLLECT_AFTER_BYTES:
+            self._uncollected = 0
+            gc.collect()
 
     def _describe(
         self, cut: Cut, volumes: list[Volume], consistent: bool, rescue: str | None = None
     ) -> Commit:
-        record, totals = self._state.record, cut.draft.totals
+        record, draft, clock = self._state.record, cut.draft, self._setup.remote.clock
+        saved = (
+            SavedVolume(
+                v.name, v.real, *draft.totals[v.name.encode()], self._oddities.holes(v.name, draft)
+            )
+            for v in volumes
+        )
         return Commit(
             id=new_id(),
-            time=cut.at,
+            time=clock.now() - timedelta(seconds=clock.monotonic() - cut.at),
             kind="journal",
             consistency="consistent" if consistent else "fuzzy",
             restic_id=None,
             owner=record.owner,
             epoch=record.epoch,
-            volumes=tuple(SavedVolume(v.name, v.real, *totals[v.name.encode()]) for v in volumes),
+            volumes=tuple(saved),
             rescue=rescue,
         )
 
@@ -182,6 +208,7 @@ class NativeEngine:
     ) -> Saved:
         cut, ledger, self._cut = self._cut, self._ledger, None
         assert cut
+        self._collect_garbage()
         with ExitStack() as stack:
             posting = Posting(ledger, self._setup, history, lease, stack)
             consistent = self._read(
@@ -191,15 +218,29 @@ class NativeEngine:
             refuse_if_strict(self._config, consistent=consistent)
             commit = self._describe(cut, list(self._config.volumes), consistent)
             try:
-                commit = posting.post(cut, commit, describe, hurried=not promised)
+                loss = partial(self._loss, history, lease, cut, commit)
+                commit = posting.post(cut, commit, describe, loss, hurried=not promised)
             except Damaged:
                 ledger.resend = True  # the journal is harmed, and the volumes can do without it
                 raise
         self._state.jot(commit=commit.id, pending=None)
+        self._oddities.follow(cut.draft)
         self._settle(cut)
         if commit.kind == "checkpoint":
             ledger.store_cache(always=False)
-        return Saved(commit, len(cut.draft.changed), consistent or not cut.files_slipped)
+        complete, instant = consistent or not cut.files_slipped, cut.at if consistent else None
+        return Saved(commit, len(cut.draft.changed), complete, instant)
+
+    def _loss(self, history: History, lease: Lease, cut: Cut, commit: Commit) -> Loss | None:
+        draft, events = cut.draft, cut.events
+
+        def announced(key: Key) -> bool:
+            while key and not (events.lost or events.keys.get(key, 0) & _REMOVAL):
+                key = key.rpartition(b"/")[0]
+            return bool(key)
+
+        removed = [key for key in draft.changed if not draft.get(key) and draft.base.get(key)]
+        return self.guard.loss(history.commits(lease), commit, removed, announced)
 
     def tend(
         self, history: History, lease: Lease, check: Callable[[], None], *, last: bool
@@ -212,7 +253,7 @@ class NativeEngine:
             self._ledger.store_cache(always=True)
 
     def restored(self, source: Stored) -> None:
-        self._ledger.tip = Tip(source.commit, source.tree, source.known, set(), set())
+        self._ledger.tip = Tip(source.commit, source.tree, source.known, set())
         self._ledger.store_cache(always=True)
 
     def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
@@ -225,27 +266,22 @@ class NativeEngine:
                 return
         cut = self._begin(None, Events(lost=True), disk, thorough=True)
         fingerprint = f"{keyring.key_id[:16]}:{_fingerprint(cut, disk)}"
-        if not cut.volumes_in_use or (fingerprint == self._state.record.rescued and not cut.mapped):
+        known = fingerprint == self._state.record.rescued and not self._held.mapped
+        if known or not cut.volumes_in_use:
             return
         self._rescue = rescue_for(self._setup, keyring, self._rescue)
         with ExitStack() as stack:
             transaction = stack.enter_context(self._rescue.begin().undone_on_failure())
             writer = stack.enter_context(PackWriter(transaction))
-            stack.callback((sink := Sink(keyring.master, lambda: writer)).close)
+            stack.callback((sink := Sink(keyring.master, lambda: writer, self._state.path)).close)
             sink.packs()
             consistent = self._read(cut, keyring, sink, lambda: None, resend=False)
             commit = self._describe(cut, volumes, consistent, self._rescue.id)
             tree = cut.draft.onto(Tree())
             commit, _ = Snapshot(transaction, writer, lambda: None).write(tree, commit, None)
             self._rescue.publish(transaction, commit)
-        self._state.note(
-            rescued=fingerprint if consistent and not self._may_be_mapped(cut) else None
-        )
+        self._state.note(rescued=fingerprint if consistent and not self._held.keys else None)
         announce_rescue(commit)
-
-    def _may_be_mapped(self, cut: Cut) -> bool:
-        tip = self._ledger.tip
-        return bool(cut.mapped or (tip and tip.held_open & cut.held_open))
 
 
 def _fingerprint(cut: Cut, disk: walk.Disk) -> str:

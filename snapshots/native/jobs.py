@@ -7,7 +7,7 @@ import gc
 import hashlib
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -18,7 +18,7 @@ from snapshots.errors import FileError
 from snapshots.native import placing
 from snapshots.native.chunker import Chunker
 from snapshots.native.reading import read_file
-from snapshots.repository import blobs
+from snapshots.repository import blobs, zeros
 from snapshots.repository.blobs import Sealed
 
 _BATCH_BYTES = 512 << 10
@@ -30,7 +30,7 @@ is this blob alone, its record."""
 Placed = tuple[bytes, int, list[tuple[bytes, bool]]]
 """Its fast hash and length, and each whole file's signature and whether its owner is right."""
 
-Read = tuple[list[tuple[bytes, bool] | None], list[Sealed]]
+Read = tuple[list[bytes | None], list[Sealed]]
 """What `read_file` gave for each file, or None if the caller should try; and their chunks."""
 
 
@@ -77,7 +77,12 @@ def read_new(master: Key, seed: int, paths: Sequence[bytes], most_bytes: int) ->
     for (record, at), (blob_id, _, _) in zip(slots, sealed, strict=True):
         record[at : at + len(blob_id)] = blob_id
     found += [None] * (len(paths) - len(found))
-    return [read and (bytes(read[0]), read[1]) for read in found], sealed
+    sealed += seal_zeros(master, chunker.holes)
+    return [None if record is None else bytes(record) for record in found], sealed
+
+
+def seal_zeros(master: Key, sizes: Iterable[int]) -> list[Sealed]:
+    return [(zeros.blob_id(size), master.seal(zeros.compressed(size)), size) for size in sizes]
 
 
 def open_checked(

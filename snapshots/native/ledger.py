@@ -12,9 +12,10 @@ from snapshots import journal, linux
 from snapshots.catalog import Commit
 from snapshots.engine import Describe, Setup
 from snapshots.errors import Damaged
-from snapshots.guard import warn_of_shrinking
+from snapshots.guard import warn_of
 from snapshots.history import History
 from snapshots.lease import Lease
+from snapshots.losses import Loss
 from snapshots.native import cache, checkpoint, delta, stored
 from snapshots.native.cache import Tip
 from snapshots.native.checkpoint import Snapshot
@@ -22,7 +23,6 @@ from snapshots.native.cut import Cut
 from snapshots.native.sink import Sink
 from snapshots.repository.packs import PackWriter
 from snapshots.restic.transaction import Transaction
-from snapshots.upkeep import retention
 
 log = logging.getLogger(__name__)
 
@@ -67,34 +67,22 @@ class Ledger:
             later = chain.entries[len(chain.through(tip.commit.id).entries) :]
             # What its last sidecar doubted went with it.
             keys = stored.replay(transaction, tip.tree, later)
-            return changed(
-                tip,
-                commit=chain.last_good,
-                doubted=tip.doubted | keys,
-                held_open=tip.held_open | keys,
-            )
+            return changed(tip, commit=chain.last_good, doubted=tip.doubted | keys)
         found = stored.load(transaction, chain, lease.check)
         keys = {
             key for entry in chain.entries for change in entry.changes() for key in [change.key]
         }
-        return Tip(
-            found.commit, found.tree, found.known, keys, keys | (tip.held_open if tip else set())
-        )
+        return Tip(found.commit, found.tree, found.known, keys | (tip.doubted if tip else set()))
 
     def adopt(self, cut: Cut, commit: Commit | None, known: stored.Known | None = None) -> None:
-        """With no commit, only what the cut learnt about open files."""
+        """With no commit, only which files the cut doubts."""
         with self._lock:
             if commit:
                 cut.draft.adopt()
-            if commit or self.tip:
-                old = self.tip
-                self.tip = Tip(
-                    commit or old.commit,  # type: ignore[union-attr]
-                    cut.draft.base,
-                    known or (old.known if old else None),
-                    cut.doubted | cut.mapped,
-                    cut.held_open,
-                )
+                known = known or (self.tip.known if self.tip else None)
+                self.tip = Tip(commit, cut.draft.base, known, cut.doubted)
+            elif self.tip:
+                self.tip.doubted = cut.doubted
 
     def store_cache(self, *, always: bool) -> None:
         with self._cache_lock:
@@ -150,7 +138,7 @@ class Posting:
         self._lease = lease
         self._stack = stack
         self._transaction: Transaction | None = None
-        self.sink = Sink(history.keyring.master, self._open_packs)
+        self.sink = Sink(history.keyring.master, self._open_packs, setup.state.path)
         stack.callback(self.sink.close)
 
     def _open_packs(self) -> PackWriter:
@@ -160,12 +148,18 @@ class Posting:
         self._stack.enter_context(self._transaction.undone_on_failure())
         return self._stack.enter_context(PackWriter(self._transaction))
 
-    def post(self, cut: Cut, commit: Commit, describe: Describe, *, hurried: bool) -> Commit:
-        ledger, history, lease = self._ledger, self._history, self._lease
-        tip, newest = ledger.tip, None if ledger.resend else history.newest(lease)
-        shrunk = retention.shrunk(newest, commit.volumes) if newest else None
+    def post(
+        self,
+        cut: Cut,
+        commit: Commit,
+        describe: Describe,
+        find_loss: Callable[[], Loss | None],
+        *,
+        hurried: bool,
+    ) -> Commit:
+        ledger, history, lease, tip = self._ledger, self._history, self._lease, self._ledger.tip
         small = len(cut.draft.changed) <= _MOST_CHANGES and len(lease.head.journal) < _MOST_ENTRIES
-        if tip and small and not (self.sink.spilled or shrunk or ledger.resend):
+        if tip and small and not (self.sink.spilled or ledger.resend or find_loss()):
             changes = journal.pack_changes(list(delta.changes(cut.draft)))
             if changes and len(changes) <= _MOST_CHANGE_BYTES:
                 self._state.jot(pending=commit.id)
@@ -180,11 +174,11 @@ class Posting:
                 )
                 ledger.adopt(cut, commit)
                 return commit
-        if shrunk and newest:
-            commit = replace(commit, pins=newest.id)
-        commit = self._checkpoint(cut, commit, describe)
-        if shrunk and commit.pins:
-            warn_of_shrinking(shrunk, commit.pins)
+        self.sink.packs()  # which takes the history's lock, so that what is pinned is still there
+        loss = None if ledger.resend else find_loss()
+        commit = self._checkpoint(cut, replace(commit, pins=loss and loss.pinned.id), describe)
+        if loss:
+            warn_of(loss)
         return commit
 
     def _checkpoint(self, cut: Cut, commit: Commit, describe: Describe) -> Commit:

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import time
 from contextlib import suppress
 
 from snapshots.errors import unreadable
@@ -12,8 +11,7 @@ from snapshots.native.chunker import USUAL, Chunker
 from snapshots.native.records import SIGNATURE, Extras, Record
 
 GONE = (FileNotFoundError, NotADirectoryError)
-_TICK_NS = 20_000_000  # timestamps move by the kernel's tick, or on some disks by seconds
-_COARSE_TICK_NS = 2_000_000_000
+_LARGEST_SPARSE = 64 << 40
 _FOR_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
@@ -40,9 +38,13 @@ def describe(path: bytes, found: os.stat_result) -> bytes:
         raise unreadable(path, error.strerror) from None
 
 
-def read_file(path: bytes, chunker: Chunker, donor: Record | None) -> tuple[Record, bool] | None:
-    """None if it is no longer a file. The flag says that a write could follow and leave its stat
-    as it is, by falling in the same tick.
+def read_file(
+    path: bytes, chunker: Chunker, donor: Record | None, *, write_back: bool = False
+) -> Record | None:
+    """None if it is no longer a file.
+
+    After a `write_back` no page of it is writable, so the next store through a mapping moves its
+    timestamps.
     """
     try:
         fd = os.open(path, _FOR_READING)
@@ -51,12 +53,15 @@ def read_file(path: bytes, chunker: Chunker, donor: Record | None) -> tuple[Reco
             return None
         raise unreadable(path, error.strerror) from None
     try:
-        now_ns = time.time_ns()  # the clock that stamps files, so not one that is passed in
         found = os.fstat(fd)
         if not stat.S_ISREG(found.st_mode):
             return None
         if found.st_blocks * 512 > records.MOST_CHUNKS * USUAL:
             raise unreadable(path, "it is larger than the 1.5 TB that one file may be")
+        if found.st_size > _LARGEST_SPARSE:
+            raise unreadable(path, "it is larger than the 64 TiB that one sparse file may be")
+        if write_back:
+            os.fdatasync(fd)
         if donor:
             with suppress(OSError):
                 os.lseek(fd, 0, os.SEEK_DATA)  # takes the inode's lock, so a write under way ends
@@ -73,5 +78,24 @@ def read_file(path: bytes, chunker: Chunker, donor: Record | None) -> tuple[Reco
         os.close(fd)
     if size != found.st_size:  # cut short meanwhile, so its stat differs and it is read again
         SIGNATURE.pack_into(record, 0, *records.stat_of(record)._replace(size=size))
-    tick_ns = _TICK_NS if found.st_ctime_ns % 10**9 else _COARSE_TICK_NS
-    return record, now_ns - found.st_ctime_ns < tick_ns
+    return record
+
+
+class Differs(Exception):
+    pass
+
+
+def comparer(seed: int) -> Chunker:
+    """One that raises Differs at the first new chunk."""
+
+    def stop(*_: object) -> None:
+        raise Differs
+
+    return Chunker(seed, stop, lambda _: None)
+
+
+def content_differs(path: bytes, record: Record, seed: int) -> bool:
+    try:
+        return read_file(path, comparer(seed), record) != record
+    except Differs:
+        return True

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from snapshots.crypto import Key
 from snapshots.native import jobs
+from snapshots.native.spool import Spool
 from snapshots.native.workers import Workers
+from snapshots.progress import Progress
 from snapshots.repository.blobs import Sealed
 from snapshots.repository.packs import PackWriter
 
@@ -15,7 +18,6 @@ T = TypeVar("T")
 
 SMALL_FILE = 256 << 10
 JOURNAL_BYTES = 8 << 20
-STAGING_BYTES = 64 << 20
 _BATCH_BYTES = 1 << 20
 _FILE_COST = 1 << 10
 _INLINE_BYTES = 24 << 20
@@ -24,21 +26,23 @@ _REMEMBERED = 50_000  # ids, against sending a chunk twice
 _Slots = list[tuple[bytearray, int]]
 
 
-class StagingFull(Exception):
+class SpoolFull(Exception):
     pass
 
 
 class Sink:
-    def __init__(self, master: Key, open_packs: Callable[[], PackWriter]) -> None:
+    def __init__(self, master: Key, open_packs: Callable[[], PackWriter], spool_dir: Path) -> None:
         self._master = master
-        self._open_packs = open_packs
+        self._open_packs: Callable[[], PackWriter] | None = open_packs
+        self.spool = Spool(spool_dir)
+        self.defer = False  # chunks go to the spool for as long as the disk has room
         self._workers = Workers(_INLINE_BYTES)
         self._data = bytearray()
         self._lengths: list[int] = []
         self._slots: _Slots = []
-        self._held = False
+        self._paused = False
         self._seen: set[bytes] = set()
-        self._size = 0
+        self.sealed_bytes = 0
         self._packs: PackWriter | None = None
         self.buffered: list[Sealed] = []
 
@@ -47,21 +51,50 @@ class Sink:
         return self._packs is not None
 
     def add(self, record: bytearray, at: int, chunk: memoryview | bytes) -> None:
-        """The chunk's id is written into the record, there, by the time that `drain` returns."""
+        """The record gets an id for the chunk, there, by the time that `drain` returns. It may be
+        a placeholder until `finish`.
+        """
+        if placeholder := self.spool.put(chunk, disk=self.defer, paused=self._paused):
+            record[at : at + len(placeholder)] = placeholder
+        elif self._paused:
+            raise SpoolFull
+        else:
+            self._queue(record, at, chunk)
+
+    def _queue(self, record: bytearray, at: int, chunk: memoryview | bytes) -> None:
         self._data += chunk
         self._lengths.append(len(chunk))
         self._slots.append((record, at))
         if len(self._data) >= _BATCH_BYTES:
-            if not self._held:
-                self._send()
-            elif len(self._data) > STAGING_BYTES:
-                raise StagingFull
+            self._send()
+
+    def finish(
+        self,
+        records: list[bytearray],
+        holes: Iterable[int],
+        check: Callable[[], None],
+        progress: Progress,
+    ) -> None:
+        """Send the spooled chunks that these records use, and blobs of zeros of those sizes."""
+        spool, done = self.spool, 0
+        total = sum(length for record in records for _, length in spool.places(record))
+        with progress("Sending", total) as advance:
+            for record in records:
+                for at, length in spool.places(record):
+                    self._queue(record, at, spool.get(record, at))
+                    done += length
+                    if not self._slots:
+                        check()
+                        advance(done)
+            spool.close()
+            self._keep(jobs.seal_zeros(self._master, holes))
+            self.drain()
 
     def add_files(
         self,
         seed: int,
         files: Iterable[tuple[T, bytes, int]],
-        take: Callable[[T, tuple[bytes, bool] | None], None],
+        take: Callable[[T, bytes | None], None],
     ) -> None:
         """Have small files read whole, by helpers if they are many. Each is a label, a path and
         a size. `take` gets the label with what `read_file` gave, or None if that needs a look.
@@ -87,13 +120,13 @@ class Sink:
         self._workers.drain()
 
     @contextmanager
-    def staging(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Chunks are only copied meanwhile: no hashing, and no call to the store."""
-        self._held = True
+        self._paused = True
         try:
             yield
         finally:
-            self._held = False
+            self._paused = False
 
     def drain(self) -> None:
         if self._slots:
@@ -103,6 +136,7 @@ class Sink:
     def packs(self) -> PackWriter:
         """From now on this commit is a checkpoint."""
         if self._packs is None:
+            assert self._open_packs
             self._packs = self._open_packs()
             for blob_id, sealed, plain in self.buffered:
                 self._packs.add("data", blob_id.hex(), sealed, plain)
@@ -111,6 +145,8 @@ class Sink:
 
     def close(self) -> None:
         self._workers.close()
+        self.spool.close()
+        self._open_packs = None  # it leads back here, and a cycle would keep all the data alive
 
     def _send(self) -> None:
         data, lengths, slots = self._data, self._lengths, self._slots
@@ -131,10 +167,10 @@ class Sink:
             if blob_id in self._seen:
                 continue
             self._seen.add(blob_id)
+            self.sealed_bytes += len(sealed)
             if self._packs:
                 self._packs.add("data", blob_id.hex(), sealed, plain)
                 continue
             self.buffered.append(result)
-            self._size += len(sealed)
-            if self._size > JOURNAL_BYTES:
+            if self.sealed_bytes > JOURNAL_BYTES:
                 self.packs()

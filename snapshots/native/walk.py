@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from snapshots.native.records import Record
 from snapshots.native.tree import TOP, Draft, Tree, join
 
 _SWEEP_STEP = 500
+_MOST_SWAPS = 10
 
 
 class Disk:
@@ -87,15 +89,17 @@ class Look:
         self._disk = disk
         self._draft = draft
         self._doubted = doubted
-        self.differing: dict[Key, int] = {}  # files whose stat has changed, with their sizes
+        self.differing: dict[Key, int] = {}  # files whose stat has changed, with their data's size
         self.kinds: dict[Key, int] = {}  # of those among them that are not plain files
         self.suspects: set[Key] = set()  # files whose stat has not, and whose content may have
         self.donors: dict[bytes, Record] = {}  # by inode: files that left their names
         self.sure_donors: set[bytes] = set()
         self.gone_folders: list[Key] = []
+        self.removed: dict[Key, Record] = {}
         self.only_folder_times = True
         self._linked: set[bytes] = set()
         self._scanned: set[Key] = set()
+        self._swaps: Counter[Key] = Counter()
 
     def at(self, events: Mapping[Key, int], *, everything: bool) -> "Look":
         draft = self._draft
@@ -142,11 +146,26 @@ class Look:
                     self._compare(join(key, name), old, found)
                 if stat.S_ISDIR(found[0]):
                     pending.append(join(key, name))
-            for name in unseen:
-                self._remove(join(key, name))
+            if self._was_swapped(key):
+                pending.append(key)
+                continue
+            for name in unseen:  # a listing may miss a name that is being renamed over
+                self._examine(join(key, name), inotify.NEW_FOLDER)
+
+    def _was_swapped(self, key: Key) -> bool:
+        """Then what was listed is a folder that has left, and may have been half deleted."""
+        old, found = self._draft.get(key), self._disk.stat(key)
+        if not old or not found or found.st_ino == records.stat_of(old).inode:
+            return False
+        self._swaps[key] += 1
+        if self._swaps[key] > _MOST_SWAPS:
+            return False
+        self._compare(key, old, found)
+        self._scanned.discard(key)
+        return True
 
     def _compare(self, key: Key, old: Record | None, found: os.stat_result) -> bool:
-        """True for a folder that is not the one that was there."""
+        """True for a folder to be listed: it is another one, or it may have become unreadable."""
         signed = records.signature(found)
         if old is not None and old.startswith(signed):
             return False
@@ -155,12 +174,15 @@ class Look:
             self._remove(key)
             old = None
         if is_folder:
-            self.only_folder_times &= old is not None and records.only_names_moved(old, signed)
+            path, same = self._disk.path(key), old and records.only_names_moved(old, signed)
+            self.only_folder_times &= bool(same)
             with suppress(FileNotFoundError):
-                self._draft.put(key, describe(self._disk.path(key), found))
-            return old is None or records.inode(old) != records.inode(signed)
+                self._draft.put(key, describe(path, found))
+            if old is None or records.inode(old) != records.inode(signed):
+                return True
+            return not same and not os.access(path, os.R_OK | os.X_OK, effective_ids=True)
         self.only_folder_times = False
-        self.differing[key] = found.st_size
+        self.differing[key] = min(found.st_size, found.st_blocks * 512)
         if not stat.S_ISREG(found.st_mode):
             self.kinds[key] = stat.S_IFMT(found.st_mode)
         elif found.st_nlink > 1:
@@ -173,6 +195,7 @@ class Look:
         for gone, record in self._draft.remove(key):
             self.only_folder_times = False
             self.differing.pop(gone, None)
+            self.removed[gone] = record
             self._leave(gone, record)
 
     def _leave(self, key: Key, record: Record) -> None:

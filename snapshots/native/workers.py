@@ -69,6 +69,7 @@ class Workers:
     def close(self) -> None:
         for _, future in self._waiting:
             future.cancel()
+        self._waiting.clear()
         for child in self._children:
             child.kill()
         if self._threads:

@@ -9,7 +9,8 @@ from backends.clock import Clock
 from snapshots.config import Config
 from snapshots.disk import changes, content
 from snapshots.disk.changes import Baseline, Hints, Survey
-from snapshots.disk.scan import Listing
+from snapshots.disk.filesystems import Filesystems
+from snapshots.disk.scan import Key, Listing
 from snapshots.errors import unreadable
 from snapshots.progress import Progress
 from snapshots.restic.backup import Parent, backup
@@ -41,11 +42,14 @@ class Camera:
             self.baseline,
             listing,
             hints,
-            content.mapped_files(listing.entries),
+            self._unstamped(listing),
             lambda key: content.digest(listing.path(key)),
             thorough=thorough,
             folder_times=folder_times,
         )
+
+    def _unstamped(self, listing: Listing) -> set[Key]:
+        return content.unstamped_files(listing.entries, Filesystems.under(self.config.volumes))
 
     def capture(
         self,
@@ -90,7 +94,7 @@ class Camera:
             result = backup(session, before, self.config.excludes, parent, advance)
 
         after = self.look()
-        mapped = content.mapped_files(after.entries)
+        mapped = self._unstamped(after)
         # Excluded files may come and go in a folder without the snapshot being torn.
         folder_times = not self.config.excludes.custom
         doubted = changes.differences(before.entries, after.entries, folder_times=folder_times)

@@ -1,6 +1,8 @@
 """The restic engine: each commit is a `restic backup` between two scans."""
 
+import os
 from collections.abc import Callable, Iterator, Set
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -9,8 +11,9 @@ from snapshots.disk import changes, content
 from snapshots.disk.changes import Baseline, Hints, Survey
 from snapshots.disk.scan import Listing, scan
 from snapshots.disk.watcher import Watcher
+from snapshots.disk.writers import MAPPED, Writers
 from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict, rescue_for
-from snapshots.guard import Guard, warn_of_shrinking
+from snapshots.guard import Guard, warn_of
 from snapshots.history import History
 from snapshots.keys import Keyring
 from snapshots.layout import new_id
@@ -20,7 +23,6 @@ from snapshots.native.stored import Stored
 from snapshots.rescue import Rescue
 from snapshots.restic.capture import Camera, Captured
 from snapshots.restic.process import Restic
-from snapshots.upkeep import retention
 
 
 class ResticEngine:
@@ -33,6 +35,7 @@ class ResticEngine:
         self._state = state
         self._restic = Restic.find(state.scratch, state.cache)
         self._watcher = Watcher(config.volumes, config.excludes, setup.on_change or (lambda: None))
+        self._writers = Writers()
         self._written: Hints = {}
         self._rescue: Rescue | None = None
         self._survey: Survey | None = None
@@ -61,9 +64,28 @@ class ResticEngine:
         if self._baseline:
             self._baseline = replace(self._baseline, commit="")
 
-    def is_newly_mapped(self) -> bool:
-        old = self._baseline
-        return bool(old and content.mapped_files(old.entries) - old.mapped)
+    def held_files_changed(self) -> bool:
+        old, stirred = self._baseline, self._writers.rescan()
+        if not (old and stirred):
+            return False
+        filesystems, tops = self.guard.filesystems, {v.name: v.real for v in self._config.volumes}
+        for key, _, how in content.held_files(self._writers, old.entries, filesystems):
+            volume, _, relative = os.fsdecode(key).partition("/")
+            if key not in old.mapped and (how & MAPPED or not filesystems.stamps_stores(key)):
+                return True
+            with suppress(OSError, KeyError):
+                if os.lstat(f"{tops[volume]}/{relative}").st_ctime_ns != old.entries[key].ctime_ns:
+                    return True
+        return False
+
+    def mapped_files_changed(self) -> bool:
+        return self.has_mappings  # only a survey compares them
+
+    def holders(self) -> list[int]:
+        (writers := Writers()).scan()
+        entries = self._baseline.entries if self._baseline else {}
+        held = content.held_files(writers, entries, self.guard.filesystems)
+        return writers.holders({handle for _, handle, _ in held})
 
     def sweep(self, *, folder_times: bool) -> Iterator[int]:
         return iter(())
@@ -98,7 +120,7 @@ class ResticEngine:
         self._written = {k: v for k, v in self._written.items() if k in found.listing.entries}
         if found.unsaved or not (old and newest and old.commit == newest.id):
             return True
-        self.guard.may_be_empty = False
+        self.guard.settle()
         self._written.clear()
         # Files may be opened, mapped and closed with nothing to save.
         if (old.mapped, old.held_open) != (found.mapped, found.held_open):
@@ -126,14 +148,16 @@ class ResticEngine:
                     )
                 refuse_if_strict(self._config, consistent=not captured.baseline.fuzzy)
                 commit = self._describe(captured, None)
-                if newest and (shrunk := retention.shrunk(newest, commit.volumes)):
-                    commit = replace(commit, pins=newest.id)
+                saved = self._baseline.entries.keys() if self._baseline else set()
+                removed = saved - captured.listing.entries.keys()
+                if loss := self.guard.loss(catalog.commits, commit, removed, lambda _: True):
+                    commit = replace(commit, pins=loss.pinned.id)
                 self._state.note(pending=commit.id)
                 history.publish(lease, transaction, commit, lambda head: describe(head, commit))
-        if commit.pins and shrunk:
-            warn_of_shrinking(shrunk, commit.pins)
+        if loss:
+            warn_of(loss)
         self._state.note(commit=commit.id, pending=None)
-        self.guard.may_be_empty = False
+        self.guard.settle()
         self._written.clear()
         self._adopt(captured.baseline)
         return Saved(commit, len(survey.changed), captured.complete)

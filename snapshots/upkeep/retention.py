@@ -7,17 +7,11 @@ a clock that jumps ahead can empty a history.
 from collections.abc import Sequence, Set
 from datetime import UTC, datetime, timedelta
 
-from snapshots.catalog import Commit, SavedVolume
+from snapshots.catalog import Commit
 from snapshots.head import Keep
 
 PIN = timedelta(days=7)
 _PERIODS = {"hourly": "%Y%j%H", "daily": "%Y%j", "weekly": "%G%V", "monthly": "%Y%m"}
-
-
-def shrunk(before: Commit, after: Sequence[SavedVolume]) -> SavedVolume | None:
-    """A volume, as it was, that has lost most of its entries."""
-    left = {volume.name: volume.entries for volume in after}
-    return next((v for v in before.volumes if left.get(v.name, 0) * 2 < v.entries), None)
 
 
 def reasons(
@@ -56,17 +50,19 @@ def reasons(
 
 
 def pins(commits: Sequence[Commit], now: datetime) -> list[tuple[Commit, Commit]]:
-    """A queue folder may empty at every other commit, so only an hour's fullest counts."""
+    """A queue folder may empty at every other commit, so only an hour's fullest count."""
     by_id = {commit.id: commit for commit in commits}
     pairs = [
         (by_id[commit.pins], commit)
         for commit in commits
         if commit.pins and commit.pins in by_id and now - commit.time < PIN
     ]
-    pairs.sort(key=lambda pair: sum(volume.entries for volume in pair[0].volumes))
-    return list(
-        {
+    kept: dict[str, tuple[Commit, Commit]] = {}
+    for measure in ("entries", "data_bytes"):
+        pairs.sort(key=lambda pair: sum(getattr(volume, measure) for volume in pair[0].volumes))
+        fullest = {
             pinning.id if pinning.reverts_to else f"{pinning.time:%Y%j%H}": (pinned, pinning)
             for pinned, pinning in pairs
-        }.values()
-    )
+        }
+        kept |= {pair[1].id: pair for pair in fullest.values()}
+    return list(kept.values())

@@ -128,6 +128,8 @@ class One(processes.Descendants):
     def obstacle(self):
         return None
 frost = freezer.Freezer(One(), Path(sys.argv[1]), Clock(), float(sys.argv[3]), print)
+if sys.argv[4:]:
+    frost._switch.arm = list  # as when the descriptors have run out
 try:
     with frost.paused():
         print(frost._guard.pid, flush=True)
@@ -138,7 +140,9 @@ finally:
 
 
 @on("file")
-@pytest.mark.parametrize("fate", ["exception", "killed", "stopped", "killed with its guard"])
+@pytest.mark.parametrize(
+    "fate", ["exception", "killed", "stopped", "killed with its guard", "and with no switch"]
+)
 def test_the_app_is_never_left_frozen(site, fate):
     pod = site.pod("pod")
     pod.state.mkdir()
@@ -146,6 +150,7 @@ def test_the_app_is_never_left_frozen(site, fate):
     with subprocess.Popen(["sleep", "1000"]) as app:
         limit = "3" if fate == "stopped" else "1000"
         command = [sys.executable, "-c", HOLDER, pod.state, str(app.pid), limit]
+        command += ["no switch"] if fate in ("killed", "and with no switch") else []
         with subprocess.Popen(command, **pipes) as holder:
             try:
                 guard = int(holder.stdout.readline())
@@ -153,6 +158,9 @@ def test_the_app_is_never_left_frozen(site, fate):
                 if fate == "exception":
                     holder.stdin.close()
                 elif fate == "killed with its guard":
+                    os.kill(guard, signal.SIGKILL)
+                    holder.kill()
+                elif fate == "and with no switch":
                     os.kill(guard, signal.SIGKILL)
                     holder.kill()
                     holder.wait()

@@ -16,7 +16,6 @@ from backends.clock import Clock
 from backends.errors import StoreUnavailable
 from backends.metered import MeteredStore
 from snapshots import journal
-from snapshots.disk import content
 from snapshots.errors import Damaged, FileError
 from snapshots.head import Keep
 from snapshots.history import History
@@ -156,8 +155,8 @@ def test_a_pause_proves_nothing_if_another_writer_goes_on(node, monkeypatch, pol
         with (node.folder / "folder/small").open("a") as file:
             file.write("more")
 
-    def read_then_write(*arguments):
-        found = reading.read_file(*arguments)
+    def read_then_write(*arguments, **options):
+        found = reading.read_file(*arguments, **options)
         if outsider or not paused:
             write()
         return found
@@ -167,7 +166,7 @@ def test_a_pause_proves_nothing_if_another_writer_goes_on(node, monkeypatch, pol
 
     paused, pause = [], SimpleNamespace(check=list, confirm=list, give_up=give_up)
     node.pauser = SimpleNamespace(
-        sees_app=True, paused=lambda: paused.append(1) or nullcontext(pause)
+        sees_app=True, expect=lambda *_: None, paused=lambda: paused.append(1) or nullcontext(pause)
     )
     node.restart()
     if polling:
@@ -205,7 +204,7 @@ def test_folders_made_and_moved_in_a_rush_lose_nothing(node):
 
 
 def test_commits_go_on_during_a_prune(node):
-    (node.folder / "big").write_bytes(BIG[: 1 << 20])
+    (node.folder / "big").write_bytes(BIG[: 4 << 20])  # losing most of it would pin it
     node.save()
     node.checkpoint()
 
@@ -365,13 +364,14 @@ def test_a_fold_that_already_landed_cannot_take_the_head_back(node):
 
 
 @pytest.mark.parametrize("closed", [True, False])
-def test_a_hidden_mapping_is_followed_through_a_folders_rename(node, monkeypatch, closed):
-    monkeypatch.setattr(content, "mappings", set)
+def test_a_hidden_mapping_is_followed_through_a_folders_rename(node, closed):
+    node.pauser = SimpleNamespace(sees_app=False)  # and its scan of /proc leaves this process out
+    node.restart()
     with (node.folder / "folder/small").open("r+b", buffering=0) as file:
         mapping = mmap.mmap(file.fileno(), 0)
         file.write(b"0")
         mapping[:1] = b"1"
-        until(lambda: node.save(thorough=True) is None and not node.engine._ledger.tip.doubted)
+        until(lambda: node.save(thorough=True) is None)
         node.engine.distrust_history()
         node.save()
         mapping[:1] = b"2"

@@ -8,7 +8,8 @@ from ridealong import times, values
 from sidecar.calendar import Calendar
 from snapshots.catalog import Commit, SavedVolume
 from snapshots.head import Keep
-from snapshots.upkeep.retention import reasons, shrunk
+from snapshots.losses import shrinking
+from snapshots.upkeep.retention import reasons
 
 START = datetime(2030, 1, 7, tzinfo=UTC)  # a Monday
 NOTHING = Keep(0, 0, 0, 0, 0, 0, 0)
@@ -78,7 +79,7 @@ def test_a_pin_lasts_a_week_and_flapping_makes_one_an_hour():
 
 @pytest.mark.parametrize(("left", "pins"), [(10, False), (5, False), (4, True), (0, True)])
 def test_most_means_more_than_half(left, pins):
-    assert bool(shrunk(commit("a", 0), volumes(left))) == pins
+    assert bool(shrinking([commit("a", 0)], commit("b", 1, entries=left))) == pins
 
 
 def test_a_policy_changes_only_what_it_names():

@@ -1,0 +1,183 @@
+"""Files that may change with no event, since a process holds them open or mapped for writing.
+
+They are known by device and inode, because the name that one was opened under may be gone.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Set
+from itertools import chain
+
+from backends.clock import Clock
+from snapshots.disk import writers
+from snapshots.disk.filesystems import Filesystems
+from snapshots.disk.scan import Key
+from snapshots.disk.writers import ASYNC_DIRECT, LANDS_WITHIN_NS, MAPPED, OPEN, Handle, Writers
+from snapshots.native import records
+from snapshots.native.reading import content_differs
+from snapshots.native.records import Record
+from snapshots.native.tree import Draft, join
+from snapshots.native.walk import Disk
+from snapshots.pausing import Pauser
+
+_TICK_NS = 20_000_000  # timestamps move by the kernel's tick, or on some disks by seconds
+_COARSE_TICK_NS = 2 * 10**9
+_UNCLOSED_S = 600.0  # after this, only scans look at a file that was written and never closed
+
+
+def stat_may_lie(
+    how: int, ctime_ns: int, scan_ns: int, now_ns: int, *, stamps_stores: bool
+) -> bool:
+    """Whether a file that was just read could change and keep its stat.
+
+    `how` is the way in which it was held at `scan_ns`, before the read. One that changed since
+    then may have been mapped, or linked into place by its holder, too late to be seen.
+    """
+    if how & MAPPED or (how and not stamps_stores):
+        return True
+    tick_ns = _TICK_NS if ctime_ns % 10**9 else _COARSE_TICK_NS
+    since_ns = scan_ns - (LANDS_WITHIN_NS if how & ASYNC_DIRECT else tick_ns)
+    return since_ns <= ctime_ns <= now_ns + tick_ns  # a later one is from before a clock's step
+
+
+class HeldFiles:
+    def __init__(self, filesystems: Filesystems, pauser: Pauser | None, clock: Clock) -> None:
+        self.filesystems = filesystems
+        self.blind = False  # /proc hides the app, so any file may be held
+        self.keys: dict[Key, int] = {}  # with how each is held
+        self._pauser = pauser
+        self._clock = clock
+        self._writers = Writers()
+        self._hidden: frozenset[int] | None = None
+        self._scan_ns = 0
+        self._names: dict[Handle, Key | None] = {}
+        self._unclosed: dict[bytes, tuple[Key, float]] = {}  # while blind, by inode
+        self._mappers_cpu_ns: dict[int, int] = {}
+
+    @property
+    def mapped(self) -> set[Key]:
+        return {key for key, how in self.keys.items() if how & MAPPED}
+
+    def scan(self, disk: Disk, draft: Draft) -> None:
+        self._scan_ns = time.time_ns()  # the clock that stamps files, so not one that is passed in
+        self._writers.scan()
+        self._mappers_cpu_ns = self._writers.cpu_ns_at_scan()
+        self._name_all(disk, draft)
+
+    def holders(self, disk: Disk, draft: Draft) -> list[int]:
+        self._writers.scan()
+        self._name_all(disk, draft)
+        return self._writers.holders({h for h, key in self._names.items() if key in self.keys})
+
+    def note_read(self, key: Key, record: Record, *, unclosed: bool) -> bool:
+        """True if its stat cannot be trusted. `unclosed` if it was written and not closed since."""
+        found, inode = records.stat_of(record), records.inode(record)
+        if self.blind and (unclosed or inode in self._unclosed):
+            at = self._clock.monotonic() if unclosed else self._unclosed[inode][1]
+            self._unclosed[inode] = key, at
+            self.keys[key] = self.keys.get(key, 0) | OPEN | ASYNC_DIRECT
+        stamps = self.filesystems.stamps_stores(key)
+        how, now_ns = self.keys.get(key, 0), time.time_ns()
+        return stat_may_lie(how, found.ctime_ns, self._scan_ns, now_ns, stamps_stores=stamps)
+
+    def note_closed(self, record: Record | None) -> None:
+        if record and self._unclosed:
+            self._unclosed.pop(records.inode(record), None)
+
+    def any_changed(
+        self, disk: Disk, draft: Draft, seed: int, doubted: Set[Key], *, late: bool
+    ) -> bool:
+        """Between passes, and cheap while the holders rest. Also see `any_mapped_changed`.
+
+        With `late` it compares the files in which an earlier write may have landed meanwhile.
+        """
+        stirred, names = self._writers.rescan(), self._names
+        keys = {names.get(handle) for handle in stirred}
+        self._name_all(disk, draft) if stirred else self._check_sight()
+        keys.update(self._names.get(handle) for handle in stirred)
+        if late:
+            keys.update(key for key, _ in self._unclosed.values())
+            keys.update(key for key in doubted if self.keys.get(key, 0) & ASYNC_DIRECT)
+        for key in filter(None, keys):
+            by_content = key in doubted or not self.filesystems.stamps_stores(key)
+            if _differs(disk, draft, key, seed if by_content else None):
+                return True
+        return False
+
+    def any_mapped_changed(self, disk: Disk, draft: Draft, seed: int) -> bool:
+        """By content, unless all who map a file have slept since it was last compared."""
+        mapped = {handle for handle, how in self._writers.holds.items() if how & MAPPED}
+        names = {handle: key for handle in mapped if (key := self._names.get(handle))}
+        now_ns = {pid: writers.cpu_ns(pid) for pid in self._writers.holders(names.keys())}
+        ran = {pid for pid, used in now_ns.items() if used != self._mappers_cpu_ns.get(pid)}
+        self._mappers_cpu_ns = now_ns
+        keys = {key for h, key in names.items() if ran.intersection(self._writers.holders({h}))}
+        return any(_differs(disk, draft, key, seed) for key in keys)
+
+    def forget_strangers(self, keys: Iterable[Key], draft: Draft) -> None:
+        """A held file that matched nothing in the volumes may be one of these, which are new."""
+        if strangers := {handle.inode for handle, key in self._names.items() if key is None}:
+            read = filter(None, map(draft.get, keys))
+            arrived = strangers.intersection(records.stat_of(record).inode for record in read)
+            self._names = {h: key for h, key in self._names.items() if h.inode not in arrived}
+
+    def _check_sight(self) -> None:
+        if self._pauser and self._hidden != (hidden := self._writers.hidden):
+            self._hidden, self.blind = hidden, not self._pauser.sees_app
+        recent = self._clock.monotonic() - _UNCLOSED_S
+        unclosed = self._unclosed.items() if self.blind else ()
+        self._unclosed = {inode: last for inode, last in unclosed if last[1] > recent}
+
+    def _name_all(self, disk: Disk, draft: Draft) -> None:
+        holds, names, wanted = self._writers.holds, {}, []
+        for handle in holds:
+            key = self._names.get(handle)
+            if handle not in self._names or (key and not _is(draft.get(key), handle)):
+                key = _by_path(handle, disk, draft)
+                if key is None and handle.device in self.filesystems.devices:
+                    wanted.append(handle)
+            names[handle] = key
+        self._names = names | dict(_by_inode(wanted, draft))
+        self._check_sight()
+        unclosed = ((key, OPEN | ASYNC_DIRECT) for key, _ in self._unclosed.values())
+        self.keys = {}
+        for key, how in chain(((self._names[h], how) for h, how in holds.items()), unclosed):
+            if key and draft.children(key.rpartition(b"/")[0]) is not None:
+                self.keys[key] = self.keys.get(key, 0) | how
+
+
+def _is(record: Record | None, handle: Handle) -> bool:
+    return record is not None and records.inode(record) == handle.inode.to_bytes(8, "little")
+
+
+def _by_path(handle: Handle, disk: Disk, draft: Draft) -> Key | None:
+    """Its holder may have the volume mounted elsewhere, so every ending of the path is tried."""
+    parts = handle.path.split(b"/")
+    for start in range(1, len(parts)):
+        for volume in disk.tops:
+            key = b"/".join([volume, *parts[start:]])
+            if draft.children(key.rpartition(b"/")[0]) is not None:
+                try:
+                    if os.lstat(disk.path(key)).st_ino == handle.inode:
+                        return key
+                except OSError:
+                    continue
+    return None
+
+
+def _by_inode(handles: list[Handle], draft: Draft) -> Iterator[tuple[Handle, Key]]:
+    """Any one name of each: a change is followed to the file's other names."""
+    inodes = {handle.inode.to_bytes(8, "little") for handle in handles}
+    for folder, children in draft.folders() if inodes else ():
+        for name in [name for name, record in children.items() if bytes(record[16:24]) in inodes]:
+            yield from ((h, join(folder, name)) for h in handles if _is(children[name], h))
+
+
+def _differs(disk: Disk, draft: Draft, key: Key, seed: int | None) -> bool:
+    """By stat, and with a seed by content too."""
+    record, found = draft.get(key), disk.stat(key)
+    if record is None or found is None:
+        return False  # it came or went, which raises an event
+    if not record.startswith(records.signature(found)):
+        return True
+    return seed is not None and content_differs(disk.path(key), record, seed)
