@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from cluster.api import Api
 from cluster.errors import Unsaved
 from cluster.objects import SIDECAR, Object
 from cluster.pods import Pod
+from snapshots.pools import thread_pool
 
 _ASKED_AT_ONCE = 16
 _START_S = 30.0  # for the command to start in a busy container
@@ -60,7 +60,7 @@ class Sidecars:
             for pod in self.pods(namespace)
             if pod.sidecar and not (pod.finished and pod.sidecar_exit_code == 0)
         ]
-        with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        with thread_pool(_ASKED_AT_ONCE) as pool:
             return list(pool.map(describe, protected))
 
     def _run(self, pod: Pod, timeout_s: float, *arguments: str) -> Object:

@@ -1,8 +1,11 @@
 """The entry point, and the only place that exits."""
 
 import gc
+import os
 import signal
 import sys
+import threading
+from contextlib import suppress
 
 
 def main() -> None:
@@ -12,7 +15,14 @@ def main() -> None:
     gc.set_threshold(50_000)
     from ridealong.cli import invoke
 
-    sys.exit(invoke(sys.argv[1:]))
+    code = invoke(sys.argv[1:])
+    if code and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        # Python would wait for each abandoned request until the store's timeout.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(code)
+    sys.exit(code)
 
 
 if __name__ == "__main__":

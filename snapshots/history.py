@@ -5,7 +5,6 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -19,6 +18,7 @@ from snapshots.errors import Damaged, Fenced, Overtaken
 from snapshots.head import Head, Totals
 from snapshots.journal import Entry, Journal
 from snapshots.lease import Lease
+from snapshots.pools import thread_pool
 from snapshots.remote import Remote
 from snapshots.repository.blobs import Sealed
 from snapshots.restic.transaction import Transaction
@@ -97,7 +97,7 @@ class History:
             base = self.catalog(head).commits[-1]
             unread = [commit_id for commit_id in head.journal if commit_id not in self._entries]
             failures = {}
-            with ThreadPoolExecutor(16) as pool:
+            with thread_pool(16) as pool:
                 for commit_id, found in zip(unread, pool.map(self._entry, unread), strict=True):
                     if isinstance(found, Entry):
                         self._entries[commit_id] = found

@@ -1,11 +1,11 @@
 """One name's objects, as a listing found them, and deleting many of them."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 
 from backends.store import Entry
+from snapshots.pools import thread_pool
 from snapshots.remote import Remote
 
 _DELETES_AT_ONCE = 8
@@ -51,7 +51,7 @@ def delete_all(
     ranked: dict[int, list[str]] = {}
     for key in keys:
         ranked.setdefault(_rank(key), []).append(key)
-    with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+    with thread_pool(_DELETES_AT_ONCE) as pool:
         for _, group in sorted(ranked.items()):
             for start in range(0, len(group), _BATCH):
                 check()

@@ -18,6 +18,7 @@ from snapshots.layout import new_id
 from snapshots.remote import Remote
 
 RENEWALS_PER_TTL = 4
+_RELEASE_WAIT_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -147,13 +148,18 @@ class Lease:
 
     @contextmanager
     def released_on_failure(self) -> Iterator[None]:
+        def release() -> None:
+            with suppress(RidealongError):
+                self.release(patience_s=0)
+
         try:
             yield
         except StoreUnavailable:
             raise
-        except BaseException:
-            with suppress(RidealongError):
-                self.release(patience_s=0)
+        except BaseException as error:
+            # After a signal, a silent store gets only a moment. The lease then expires instead.
+            (thread := threading.Thread(target=release, name="release", daemon=True)).start()
+            thread.join(None if isinstance(error, Exception) else _RELEASE_WAIT_S)
             raise
 
     @contextmanager

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from snapshots.errors import Damaged, HeadMissing, NewerFormat
 from snapshots.head import Seen
 from snapshots.layout import ID, Layout
+from snapshots.pools import thread_pool
 from snapshots.remote import Remote
 
 _OWNED = re.compile(rf"(.+?)/(?:head\.json$|(?:history|rescued)-{ID}/)")
@@ -34,5 +34,5 @@ def names(remote: Remote, under: str) -> list[Found]:
         except (Damaged, HeadMissing, NewerFormat) as error:
             return Found(name, sizes[name], None, str(error))
 
-    with ThreadPoolExecutor(8) as pool:
+    with thread_pool(8) as pool:
         return list(pool.map(look, sorted(sizes)))
