@@ -224,7 +224,8 @@ class Evacuation:
             message = "It did not start from the old pod's data. Check its name and its store."
             return replace(moved, result="moved_with_loss", message=message)
         if lost_after := arrival.get("lost_after"):
-            message = f"The last stop was unclean: writes after {lost_after} may be gone."
+            cause = "It rolled back" if arrival.get("rolled_back") else "The last stop was unclean"
+            message = f"{cause}: writes after {lost_after} may be gone."
             return replace(moved, result="moved_with_loss", message=message)
         if new.node == self._node:
             message = "It came back to this node. Check its nodeName and tolerations."

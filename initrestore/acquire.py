@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from initrestore.plan import Disk, Plan, Saved, decide
 from snapshots import linux
@@ -29,6 +30,7 @@ class Acquired:
     disk: Disk
     history: History | None
     previous: Head | None
+    previous_written: datetime  # at the latest, by our clock
     rollback: str | None
     seed: tuple[Archive, Commit] | None
 
@@ -60,6 +62,8 @@ def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | N
             watched, watched_since = seen.version, now
         left_s = wait_left_s(seen, claim, now - watched_since)
         if seen is None or left_s == 0:
+            age_s = max((seen and seen.age_s) or 0.0, now - watched_since if seen else 0.0)
+            written = clock.now() - timedelta(seconds=age_s)
             if lease := Lease.take(remote, seen, claim):
                 previous = seen.head if seen else None
                 return Acquired(
@@ -68,6 +72,7 @@ def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | N
                     disk,
                     history if saved and not copied else None,
                     previous,
+                    written,
                     saved.rollback if saved else None,
                     copied,
                 )
@@ -99,7 +104,7 @@ def _inspect(config: Config, state: StateFolder) -> Disk:
                 "Mount it there, or correct RIDEALONG_VOLUMES."
             )
         identities[volume.name] = identity
-    empty = {volume.name for volume in config.volumes if volume.is_empty(config.excludes)}
+    empty = {v.name for v in config.volumes if v.is_empty_even_if_locked(config.excludes)}
     return Disk(state.record, linux.boot_id(), identities, empty)
 
 

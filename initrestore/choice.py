@@ -3,15 +3,16 @@ disk that made the newest cannot come back and undo the choice.
 """
 
 import logging
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from snapshots.admin.clone import copy_in
 from snapshots.archive import Archive
-from snapshots.catalog import Commit
+from snapshots.catalog import Catalog, Commit
 from snapshots.config import Config
 from snapshots.errors import Damaged, NoSuchSnapshot
-from snapshots.head import Head
+from snapshots.head import Head, Revert
 from snapshots.history import History
 from snapshots.layout import new_id
 from snapshots.lease import Lease
@@ -31,7 +32,13 @@ def choose(config: Config, history: History, lease: Lease, asked: str | None) ->
     if fallback := catalog.find(lease.head.fallback or ""):
         log.warning("Commit %s is fuzzy, so consistent %s is used.", newest.id, fallback.id)
         choice = _again(fallback, history, lease)
-        history.publish(lease, history.begin(catalog), choice, lambda h: replace(h, fallback=None))
+        revert = Revert(rollback=False, lost_after=fallback.time)
+        history.publish(
+            lease,
+            history.begin(catalog),
+            choice,
+            lambda h: replace(h, fallback=None, revert=revert),
+        )
         return choice
     if newest.consistency == "fuzzy" and config.consistency != "off":
         log.warning(
@@ -54,6 +61,14 @@ def _again(commit: Commit, history: History, lease: Lease) -> Commit:
         rescue=None,
         pins=None,
     )
+
+
+def _parted_at(target: Commit, catalog: Catalog) -> datetime:
+    """A rescued copy lacks what later owners wrote, even before it was made."""
+    if not target.rescue:
+        return target.time
+    shared = [commit for commit in catalog.commits if commit.epoch <= target.epoch]
+    return min(target.time, (shared[-1] if shared else catalog.commits[0]).time)
 
 
 def _roll_back(history: History, lease: Lease, asked: str) -> Commit:
@@ -80,10 +95,11 @@ def _roll_back(history: History, lease: Lease, asked: str) -> Commit:
     names = {volume.name for volume in newest.volumes}
     volumes = tuple(volume for volume in target.volumes if volume.name in names)
     choice = replace(choice, volumes=volumes, pins=newest.id)
+    revert = Revert(rollback=True, lost_after=_parted_at(target, catalog))
 
     def done(head: Head) -> Head:
         waiting = None if head.rollback == asked else head.rollback
-        return replace(head, fallback=None, rollback=waiting)
+        return replace(head, fallback=None, rollback=waiting, revert=revert)
 
     history.publish(lease, transaction, choice, done, salvaging=True)
     log.warning(

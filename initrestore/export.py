@@ -69,7 +69,7 @@ def export(
     remote: Remote, folder: Path, at: str | datetime | None, progress: Progress, only: Filter
 ) -> Commit:
     target, existed = Volume("export", str(folder.absolute())), folder.exists()
-    if existed and not (folder.is_dir() and target.is_empty(Excludes())):
+    if existed and not (folder.is_dir() and target.is_empty_even_if_locked(Excludes())):
         raise BadSettings(f"{shown(folder)} is not an empty folder. Export to a new one.")
     archive = Archive(remote)
     commit = archive.choose(at)
@@ -90,7 +90,7 @@ def export(
         targets = {name: f"{target.real}/{name}" if several else target.real for name in names}
         for path in targets.values():
             os.makedirs(path, exist_ok=True)
-        unpack(replace(source, tree=tree), targets, 0, progress)
+        unpack(replace(source, tree=tree), targets, 0, progress).warn()
 
     try:
         archive.read(commit, copy)

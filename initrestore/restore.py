@@ -5,11 +5,11 @@ that no sidecar will save.
 """
 
 import logging
-from datetime import datetime
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from initrestore import loss
 from initrestore.acquire import Acquired, acquire
 from initrestore.choice import choose
 from initrestore.plan import Plan
@@ -18,10 +18,14 @@ from snapshots.admin.clone import begin_history
 from snapshots.catalog import Commit
 from snapshots.config import Config
 from snapshots.disk.state import Arrival, StateFolder
+from snapshots.disk.volume import Volume
 from snapshots.engine import Engine, Setup, open_engine
+from snapshots.errors import FileError, VolumeChanged
 from snapshots.head import Head
 from snapshots.history import History
+from snapshots.native.records import is_folder
 from snapshots.native.stored import load
+from snapshots.native.tree import Tree
 from snapshots.native.unpack import unpack
 from snapshots.progress import Progress
 from snapshots.remote import Remote, Source
@@ -63,6 +67,7 @@ class _Restore:
         self.plan = acquired.plan
         self.disk = acquired.disk
         self.previous = acquired.previous
+        self.previous_written = acquired.previous_written
         self.rollback = acquired.rollback
         if acquired.seed:
             log.info("Seeding this name from commit %s.", acquired.seed[1].id)
@@ -71,34 +76,24 @@ class _Restore:
             self.history = acquired.history or History.create(remote, self.lease.head.history)
 
     def run(self) -> Arrival:
-        outcome: Literal["restored", "kept", "new"]
         if self.plan in (Plan.START, Plan.ADOPT_UNKNOWN):
-            outcome = "new" if self.plan is Plan.START else "kept"
             log.info("Saving the disk as it is: %s.", self.plan.value)
-            self._enter_epoch(commit=None)
+            self._enter_epoch(commit=None, arrival=None)
             self.engine.distrust_history()
-            commit = self._commit()
+            arrival = self._arrival("new" if self.plan is Plan.START else "kept", self._commit())
         else:
-            if self.plan is Plan.KEEP:
-                outcome, commit = "kept", self._newest()
-                log.info("Keeping the disk: %s.", self.plan.value)
-                self._enter_epoch(commit=commit.id)
-            else:
-                outcome, commit = "restored", self._restore()
-            if {v.name for v in commit.volumes} != self.disk.identities.keys():
+            arrival = self._keep() if self.plan is Plan.KEEP else self._restore()
+            saved = {volume.name for volume in self._newest().volumes}
+            if saved != self.disk.identities.keys() or self.engine.guard.may_be_empty:
                 self._commit()
 
-        arrival = self._arrival(outcome, commit)
-        self.lease.update(lambda head: self._hand_over(head, arrival))
+        fell_back = bool((revert := self.lease.head.revert) and not revert.rollback)
+        self.lease.update(self._hand_over)
         self.state.update(ready=True, arrival=arrival)
-        if arrival.lost_after and arrival.at != self._earlier_arrival_time():
-            log.warning(
-                "The last stop was unclean: writes made after %s may be gone. That is at most %g s "
-                "of them if the last owner was keeping up.",
-                arrival.lost_after.isoformat(timespec="seconds"),
-                arrival.lost_window_s,
-            )
-        log.info("Ready in epoch %d, at commit %s.", self.lease.head.epoch, commit.id)
+        already_told = self.disk.record.ready and arrival == self.disk.record.arrival
+        if arrival.lost_after and not already_told:
+            log.warning("%s", loss.describe(arrival, fell_back=fell_back))
+        log.info("Ready in epoch %d, at commit %s.", self.lease.head.epoch, arrival.commit)
         return arrival
 
     def _newest(self) -> Commit:
@@ -128,33 +123,79 @@ class _Restore:
             self.history, self.lease, lambda head, _: replace(head, fallback=None), promised=True
         ).commit
 
-    def _restore(self) -> Commit:
+    def _keep(self) -> Arrival:
+        log.info("Keeping the disk: %s.", self.plan.value)
+        commit, record = self._newest(), self.disk.record
+        # A second run must not hide what the first one found.
+        if record.arrival and (
+            self._resumes() or (self._uninterrupted() and record.arrival.commit == commit.id)
+        ):
+            arrival = record.arrival
+        else:
+            arrival = self._arrival("kept", commit)
+        self._enter_epoch(commit=commit.id, arrival=arrival)
+        return arrival
+
+    def _resumes(self) -> bool:
+        """This disk's last restore stopped short of its end, and nobody has had the name since."""
+        record, previous = self.disk.record, self.previous
+        return bool(previous and previous.lease.holder == record.id and not record.ready)
+
+    def _uninterrupted(self) -> bool:
+        epoch = self.previous and self.previous.epoch
+        return self.plan is Plan.KEEP and epoch == self.disk.record.epoch
+
+    def _restore(self) -> Arrival:
         commit = choose(self.config, self.history, self.lease, self.rollback)
+        saved = {volume.name for volume in commit.volumes}
+        volumes = [volume for volume in self.config.volumes if volume.name in saved]
         # After the choice, which may have had to drop a damaged journal.
         if self.plan in (Plan.REPLACE, Plan.REPLACE_UNKNOWN, Plan.ROLL_BACK):
-            self._rescue()
+            self._rescue(volumes)
         log.info(
             "Restoring commit %s of %s: %s.",
             commit.id,
             commit.time.isoformat(timespec="seconds"),
             self.plan.value,
         )
-        saved = {volume.name for volume in commit.volumes}
-        volumes = [volume for volume in self.config.volumes if volume.name in saved]
         self._enter_epoch(commit=commit.id, partial=True)
         if self.plan is not Plan.RESTORE:
             for volume in volumes:
                 volume.wipe(self.config.excludes)
+                volume.remove_user_attributes()
         head, seed = self.lease.head, keys.polynomial(self.history.keyring)
         transaction = self.history.begin(self.history.catalog(head))
         source = load(transaction, self.history.journal(head).whole(), self.lease.check)
-        unpack(source, {volume.name: volume.real for volume in volumes}, seed, self.progress)
+        targets, excludes = {volume.name: volume.real for volume in volumes}, self.config.excludes
+        self._refuse_false_empty(source.tree)
+        differences = unpack(source, targets, seed, self.progress, excludes=excludes)
+        differences.warn()
+        if differences.counts["missing"] or differences.counts["excluded"]:
+            # If that was all that a volume held, a sidecar would take it for wiped.
+            self.engine.guard.may_be_empty = any(
+                source.tree.totals[v.name.encode()][0] and v.is_empty_even_if_locked(excludes)
+                for v in volumes
+            )
         self.engine.restored(source)
         self.engine.guard.sync_disks()
-        self.state.update(partial=False)
-        return commit
+        arrival = replace(
+            self._arrival("restored", commit),
+            differences=tuple(differences.listed),
+            difference_count=differences.counts.total(),
+        )
+        self.state.update(partial=False, arrival=arrival)
+        return arrival
 
-    def _rescue(self) -> None:
+    def _refuse_false_empty(self, tree: Tree) -> None:
+        for volume in () if self.config.allow_empty else self.config.volumes:
+            entries = tree.folders.get(volume.name.encode(), {}).items()
+            if entries and all(self.config.excludes.matches(n, is_folder(r)) for n, r in entries):
+                raise VolumeChanged(
+                    f"RIDEALONG_EXCLUDE covers all that volume {volume.name} holds, so the app "
+                    "would start empty. Correct it, or set RIDEALONG_ALLOW_EMPTY=true."
+                )
+
+    def _rescue(self, replaced: list[Volume]) -> None:
         head, record = self.lease.head, self.disk.record
         saved = {*(commit.id for commit in self.history.catalog(head).commits), *head.journal}
         power_cut = not record.clean and record.boot_id != self.disk.boot_id
@@ -163,34 +204,40 @@ class _Restore:
         irreplaceable = power_cut and newest and record.commit == newest.id
         if irreplaceable or self.plan is Plan.REPLACE_UNKNOWN:
             saved = set()
-        self.engine.rescue(self.history.keyring, saved)
-
-    def _earlier_arrival_time(self) -> datetime | None:
-        return self.disk.record.arrival.at if self.disk.record.arrival else None
+        try:
+            self.engine.rescue(self.history.keyring, saved)
+        except FileError:
+            # These modes are about to be wiped, and must not keep unsaved work from its rescue.
+            opened = sum(v.make_readable(self.config.excludes) for v in replaced)
+            if not opened:
+                raise
+            log.warning(
+                "To rescue this disk, %d entries were made readable by their owner.", opened
+            )
+            self.engine.rescue(self.history.keyring, saved)
 
     def _arrival(self, outcome: Literal["restored", "kept", "new"], commit: Commit) -> Arrival:
-        record, previous = self.disk.record, self.previous
-        uninterrupted = self.plan is Plan.KEEP and previous and previous.epoch == record.epoch
-        if uninterrupted and record.arrival and record.arrival.commit == commit.id:
-            return record.arrival  # a second run must not hide what the first one found
-        lost_after, window_s = None, None
-        if previous and previous.has_history and not previous.clean and not uninterrupted:
-            lost_after, window_s = previous.safe_as_of or commit.time, previous.window_s
-        source = self.history.catalog(self.lease.head).find(commit.reverts_to or "") or commit
+        previous, head = self.previous, self.lease.head
+        source = self.history.catalog(head).find(commit.reverts_to or "") or commit
         now = self.clock.now()
-        return Arrival(
-            outcome, now, commit.id, source.time, commit.consistency, lost_after, window_s
-        )
+        arrival = Arrival(outcome, now, commit.id, source.time, commit.consistency, None)
+        if not (previous and previous.has_history) or self._uninterrupted():
+            return arrival
+        revert = None if self.plan is Plan.ADOPT_UNKNOWN else head.revert
+        return loss.noted(arrival, previous, self.previous_written, revert)
 
-    def _hand_over(self, head: Head, arrival: Arrival) -> Head:
+    def _hand_over(self, head: Head) -> Head:
         """The app may write from here on, so the stop is unclean until a sidecar says otherwise."""
+        now = self.clock.now()
         return replace(
             head,
             clean=False,
             fallback=None,
+            revert=None,
+            alive_at=now,
             conditions={},
             window_s=self.config.window_s,
             upkeep=replace(head.upkeep, keep=self.config.keep),
             # A disk that was kept may hold writes that its last sidecar never saved.
-            safe_as_of=head.safe_as_of if self.plan is Plan.KEEP else arrival.at,
+            safe_as_of=head.safe_as_of if self.plan is Plan.KEEP else now,
         )

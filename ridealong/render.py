@@ -9,6 +9,7 @@ from msgspec import Struct
 from ridealong.logs import size
 from sidecar.status import Status
 from snapshots.catalog import Commit
+from snapshots.disk.state import Arrival
 from snapshots.head import CommitRef
 
 _MEANING = {
@@ -51,8 +52,7 @@ def status_text(status: Status) -> str:
         risk = f"{status.at_risk_s:.1f} s of writes" if status.at_risk_s else "nothing"
         rows.append(("At risk", f"{risk} (window {status.window_s:g} s)"))
     if arrival := status.restore:
-        lost = arrival.lost_after and f"; writes after {time(arrival.lost_after)} may be gone"
-        rows.append(("Start", f"{arrival.outcome} at {time(arrival.at)}{lost or ''}"))
+        rows.append(("Start", _start_text(arrival)))
     if status.cannot_pause:
         rows.append(("No pauses", f"{status.cannot_pause}. A busy app's snapshots may be fuzzy."))
     if status.cannot_see_mappings not in (None, status.cannot_pause):
@@ -72,6 +72,22 @@ def status_text(status: Status) -> str:
         ("Condition", f"{c.type} since {time(c.since)}: {c.message}") for c in status.conditions
     ]
     return table(rows)
+
+
+def _start_text(arrival: Arrival) -> str:
+    parts = [f"{'rolled back' if arrival.rolled_back else arrival.outcome} at {time(arrival.at)}"]
+    if arrival.lost_after and arrival.lost_until:
+        parts.append(
+            f"writes from {time(arrival.lost_after)} to the last owner's last sign at "
+            f"{time(arrival.lost_until)} may be gone (up to {arrival.lost_window_s:g} s, or more "
+            "if it ran on, cut off from the store)"
+        )
+    elif arrival.lost_after:
+        parts.append(f"writes after {time(arrival.lost_after)} may be gone")
+    if arrival.differences:
+        first = arrival.differences[0]
+        parts.append(f"{arrival.difference_count} not as saved: {first.path} {first.cause}")
+    return "; ".join(parts)
 
 
 def commit_text(commit: CommitRef) -> str:

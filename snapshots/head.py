@@ -77,6 +77,13 @@ class Totals(Struct, frozen=True):
     restic_id: Digest  # of the newest checkpoint
 
 
+class Revert(Struct, frozen=True):
+    """A restore's step back to an earlier commit."""
+
+    rollback: bool  # or else a fallback from a fuzzy commit
+    lost_after: Time
+
+
 class Head(Struct, frozen=True):
     format: int
     history: Id
@@ -97,6 +104,7 @@ class Head(Struct, frozen=True):
     totals: Totals | None = None
     upkeep: Upkeep = Upkeep()
     alive_at: Time | None = None  # the owner's last report, by the clock that dates its commits
+    revert: Revert | None = None  # committed, and not yet in the report of a finished restore
 
     @property
     def has_history(self) -> bool:

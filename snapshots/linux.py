@@ -54,7 +54,15 @@ def birth_time_ns(path: str) -> int | None:
 
 
 def syncfs(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except PermissionError:
+        # Any folder on the same file system will do.
+        real = os.path.realpath(path)
+        above = os.path.dirname(real)
+        if above != real and os.stat(above).st_dev == os.stat(real).st_dev:
+            return syncfs(above)
+        return os.sync()
     try:
         if _libc.syncfs(fd) != 0:
             code = ctypes.get_errno()

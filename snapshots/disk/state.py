@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from backends.clock import Clock
 from snapshots.disk.changes import Baseline
+from snapshots.disk.differences import Difference
 from snapshots.errors import NewerFormat, StateBusy, UnknownData, shown
 from snapshots.head import Consistency, Time
 from snapshots.layout import new_id
@@ -35,7 +36,11 @@ class Arrival(Struct, frozen=True):
     commit_time: Time
     consistency: Consistency
     lost_after: Time | None  # writes made since then may be gone; None if nothing is
-    lost_window_s: float | None = None  # the most that is gone, if the last owner was keeping up
+    lost_window_s: float | None = None  # for how long, unless the last owner was cut off
+    lost_until: Time | None = None  # the last sign of that owner
+    rolled_back: bool = False
+    differences: tuple[Difference, ...] = ()  # the first few of each kind
+    difference_count: int = 0
 
 
 class Record(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from snapshots import linux
@@ -40,14 +41,50 @@ class Volume:
                 for child in children
             )
 
+    def is_empty_even_if_locked(self, excludes: Excludes) -> bool:
+        """For when no app runs: a top that its mode shuts to us is opened for a moment."""
+        try:
+            return self.is_empty(excludes)
+        except PermissionError:
+            mode = stat.S_IMODE(os.stat(self.path).st_mode)
+            if not _allow(os.fsencode(self.real), stat.S_IRUSR | stat.S_IXUSR):
+                raise
+        try:
+            return self.is_empty(excludes)
+        finally:
+            os.chmod(self.path, mode)
+
+    def make_readable(self, excludes: Excludes) -> int:
+        """Let the owner read all that a snapshot would. Returns how many modes that changed."""
+        top = os.fsencode(self.real)
+        changed, pending = 0, [(top, True)]
+        while pending:
+            path, is_dir = pending.pop()
+            changed += _allow(path, stat.S_IRUSR | (stat.S_IXUSR if is_dir else 0))
+            if is_dir:
+                pending += [
+                    (child, inner)
+                    for child, inner in _children(path)
+                    if not (os.path.islink(child) or excludes.matches(child[len(top) + 1 :], inner))
+                ]
+        return changed
+
+    def remove_user_attributes(self) -> None:
+        """Of the top, which a wipe leaves. Another user's top keeps them."""
+        with suppress(OSError):
+            for name in os.listxattr(self.path):
+                if name.startswith("user."):
+                    os.removexattr(self.path, name)
+
     def wipe(self, excludes: Excludes) -> None:
-        """Remove all but lost+found and excluded mounts, which are not this volume's data."""
+        """Remove all but lost+found, mount points, and what excluded mounts hold."""
         top = os.fsencode(self.real)
         mounts = linux.mount_points()
         folders, pending = [], [top]
         while pending:
             folder = pending.pop()
             folders.append(folder)
+            _allow(folder, stat.S_IRWXU)
             for path, is_dir in _children(folder):
                 relative = path[len(top) + 1 :]
                 if (relative == LOST_AND_FOUND and is_dir) or (
@@ -56,15 +93,24 @@ class Volume:
                     continue
                 if is_dir:
                     pending.append(path)
-                else:
+                elif path not in mounts:
                     os.unlink(path)
         for folder in reversed(folders[1:]):
             if folder not in mounts and not os.listdir(folder):
                 os.rmdir(folder)
 
 
+def _allow(path: bytes, owner_bits: int) -> bool:
+    """Add those bits if we lack that access and may. True if the mode was changed."""
+    if os.access(path, owner_bits >> 6, effective_ids=True):
+        return False
+    try:
+        os.chmod(path, stat.S_IMODE(os.lstat(path).st_mode) | owner_bits)
+    except OSError:
+        return False  # whatever needs the access will say what it is refused
+    return True
+
+
 def _children(folder: bytes) -> Iterator[tuple[bytes, bool]]:
-    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
-        os.chmod(folder, stat.S_IMODE(os.lstat(folder).st_mode) | stat.S_IRWXU)
     with os.scandir(folder) as children:
         return iter([(child.path, child.is_dir(follow_symlinks=False)) for child in children])

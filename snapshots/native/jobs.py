@@ -17,6 +17,7 @@ from snapshots.crypto import Buffer, Key
 from snapshots.errors import FileError
 from snapshots.native import placing
 from snapshots.native.chunker import Chunker
+from snapshots.native.metadata import Made
 from snapshots.native.reading import read_file
 from snapshots.repository import blobs
 from snapshots.repository.blobs import Sealed
@@ -27,8 +28,8 @@ Wanted = tuple[bytes, int, int, int, Sequence[tuple[bytes, int, bytes | None]]]
 """A blob's id, offset, length and plain length, and its places: path, offset, and for a file that
 is this blob alone, its record."""
 
-Placed = tuple[bytes, int, list[tuple[bytes, bool]]]
-"""Its fast hash and length, and each whole file's signature and whether its owner is right."""
+Placed = tuple[bytes, int, list[Made]]
+"""Its fast hash and length, and how each whole file came out."""
 
 Read = tuple[list[tuple[bytes, bool] | None], list[Sealed]]
 """What `read_file` gave for each file, or None if the caller should try; and their chunks."""
@@ -90,7 +91,7 @@ def open_checked(
 
 
 def place(
-    master: Key, seed: int, source: int, data: bytes, wanted: Sequence[Wanted]
+    master: Key, seed: int, source: int, data: bytes, wanted: Sequence[Wanted], *, inherits: bool
 ) -> list[Placed]:
     """Authenticate each blob, then write it wherever it belongs."""
     results, parts = [], placing.Appender()
@@ -105,7 +106,7 @@ def place(
                 if record is None:
                     parts.write(path, offset, chunk)
                 else:
-                    whole.append(placing.create_file(path, record, chunk))
+                    whole.append(placing.create_file(path, record, chunk, inherits=inherits))
             results.append((xxh3_128_digest(chunk, seed), len(chunk), whole))
     parts.flush()
     return results

@@ -32,9 +32,10 @@ _LETTERS = dict(zip(b'abfnrtv\\"', b'\a\b\f\n\r\t\v\\"', strict=True))
 _TIME = re.compile(r"(.{19})(?:\.(\d{1,9}))?(.*)")
 
 
-class _Xattr(Struct, gc=False):
+class _Xattr(Struct, omit_defaults=True, gc=False):
     name: str
     value: bytes | None
+    name_raw: bytes | None = None  # ours, for a name that is not UTF-8; restic ignores it
 
 
 class Node(Struct, omit_defaults=True, gc=False, kw_only=True):
@@ -56,6 +57,7 @@ class Node(Struct, omit_defaults=True, gc=False, kw_only=True):
     device: int = 0
     content: list[str] | None = None
     subtree: str | None = None
+    mtime_seconds: int | None = None  # ours, for a time that `mtime` cannot hold
 
 
 class _Tree(Struct):
@@ -133,27 +135,46 @@ def to_node(name: bytes, record: bytes, subtree: str | None) -> Node:
         inode=inode,
         subtree=subtree,
     )
+    if not _SECONDS[0] <= mtime_s <= _SECONDS[1]:
+        node.mtime_seconds = mtime_s
     if kind == "file":
-        node.size, node.links = size, links
+        node.size = size
         node.content = [blob_id.hex() for blob_id in records.chunk_ids(record)]
+    if kind != "dir":
+        node.links = links
         if links > 1:
             node.inode = int.from_bytes(link_group(record), "little")
     if (more := records.extras(record)) is not records.NONE:
         node.device = more.device
         node.linktarget = more.target.decode(errors="replace")
         node.linktarget_raw = None if node.linktarget.encode() == more.target else more.target
-        pairs = [_Xattr(key.decode(errors="replace"), value) for key, value in more.xattrs]
-        node.extended_attributes = pairs or None
+        node.extended_attributes = [_to_xattr(*pair) for pair in more.xattrs] or None
     return node
+
+
+def _to_xattr(name: bytes, value: bytes) -> _Xattr:
+    text = name.decode(errors="replace")
+    return _Xattr(text, value, None if text.encode() == name else name)
+
+
+def has_other_names(record: bytes) -> bool:
+    """Symlinks, FIFOs and devices can have hard links too."""
+    return int.from_bytes(record[12:16], "little") > 1 and not records.is_folder(record)
 
 
 def link_group(record: bytes) -> bytes:
     """The same for all names of a file. A file list can hold the inodes of several disks, so the
     number alone could join strangers.
     """
-    return hashlib.blake2b(
-        b"".join([record[16:44], *records.chunk_ids(record)]), digest_size=8
-    ).digest()
+    if records.is_file(record):
+        return _digest(b"".join([record[16:44], *records.chunk_ids(record)]))
+    found, more = records.stat_of(record), records.extras(record)
+    times = found.mtime_s, found.mtime_ns
+    return _digest(repr((found.mode, found.inode, *times, more.target, more.device)).encode())
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def to_record(node: Node) -> bytes:
@@ -164,12 +185,18 @@ def to_record(node: Node) -> bytes:
     mode = _FORMATS[node.type] | node.mode & 0o777
     if node.mode & 0xD00000:
         mode |= sum(ours for ours, theirs in _SPECIAL_BITS if node.mode & theirs)
-    mtime = _second(time[1] + time[3]), int((time[2] or "").ljust(9, "0"))
+    mtime = node.mtime_seconds or _second(time[1] + time[3]), int((time[2] or "").ljust(9, "0"))
     more = records.NONE
     if node.linktarget or node.linktarget_raw or node.extended_attributes or node.device:
-        xattrs = tuple((x.name.encode(), x.value or b"") for x in node.extended_attributes or ())
+        xattrs = tuple(
+            (x.name_raw or x.name.encode(), x.value or b"") for x in node.extended_attributes or ()
+        )
         more = Extras(node.linktarget_raw or node.linktarget.encode(), xattrs, node.device)
-    fields = Stat(mode, node.uid, node.gid, node.links, node.inode, node.size, *mtime, 0)
+    links, inode = node.links, node.inode
+    if node.type == "fifo" and not links:
+        # restic does not count a FIFO's names. Those with one inode and ctime are one FIFO.
+        links, inode = 2, int.from_bytes(_digest(f"{inode} {node.ctime}".encode()), "little")
+    fields = Stat(mode, node.uid, node.gid, links, inode, node.size, *mtime, 0)
     content = (node.content or ()) if node.type == "file" else ()
     # The lengths of several chunks are known only from the index.
     length = node.size if len(content) == 1 else 0

@@ -4,10 +4,12 @@ import errno
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from snapshots.native import records
+from snapshots.native import metadata, records
+from snapshots.native.metadata import Made
 from snapshots.native.records import Record
 
 T = TypeVar("T")
@@ -17,25 +19,56 @@ _RUN_BYTES = 1 << 20
 _ZEROS = bytes(_BLOCK)
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _US = os.geteuid(), os.getegid()
-_FOR_ANY_USER = (b"user.", b"system.posix_acl_")
+_CAUSES: dict[int | None, str] = {
+    errno.EBUSY: "a mount point is in its way",
+    errno.ENOTEMPTY: "a folder that is excluded, or holds a mount point, is in its way",
+    errno.EXDEV: "a mount point lies between them",
+    errno.EMLINK: "the file system allows no more links",
+}
 
 
 def anew(path: bytes, make: Callable[[], T]) -> T:
     """What is in the way was excluded, so it was no part of the volume."""
     try:
-        return make()
-    except FileExistsError:
-        os.unlink(path)
-        return make()
+        try:
+            return make()
+        except FileExistsError:
+            (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+            return make()
+    except OSError as error:  # some calls name no path, or the link's target
+        raise OSError(error.errno, error.strerror, path) from None
 
 
-def make_folder(path: bytes) -> None:
+def make_folder(path: bytes, *, inherits: bool) -> bool:
+    """False if it was there already, as a mount may be."""
     try:
         os.mkdir(path, 0o700)
     except FileExistsError:
-        if not stat.S_ISDIR(os.lstat(path).st_mode):  # a folder that is there may be a mount
-            os.unlink(path)
-            os.mkdir(path, 0o700)
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            return False
+        os.unlink(path)
+        os.mkdir(path, 0o700)
+    if inherits:
+        with suppress(OSError):  # its parent may have none, or be another file system
+            os.removexattr(path, metadata.DEFAULT_ACL)
+        os.chmod(path, 0o700)
+    return True
+
+
+def prepare_folder(path: bytes, saved_mode: int) -> bool:
+    """Open one that was there to us, and to no more others than it will be. True if it will still
+    hand a default ACL to what is made in it.
+    """
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    with suppress(OSError):  # it may be another user's
+        if (meanwhile := mode & (saved_mode | 0o7000) | stat.S_IRWXU) != mode:
+            os.chmod(path, meanwhile)
+    if metadata.DEFAULT_ACL in metadata.attributes(path):
+        try:
+            os.removexattr(path, metadata.DEFAULT_ACL)
+        except OSError:
+            return True
+    return False
 
 
 def open_new(path: bytes, mode: int = 0o600) -> int:
@@ -88,10 +121,10 @@ class Appender:
         self._chunks = []
 
 
-def create_file(path: bytes, record: Record, content: bytes) -> tuple[bytes, bool]:
+def create_file(path: bytes, record: Record, content: bytes, *, inherits: bool) -> Made:
     """Most files come out right as they are made, which halves the calls."""
     mode, uid, gid, _, _, _, mtime_s, mtime_ns, _, extras = records.START.unpack_from(record)
-    plain = not (extras or mode & 0o7000) and (uid, gid) == _US
+    plain = not (extras or inherits or mode & 0o7000) and (uid, gid) == _US
     fd = open_new(path, mode & 0o777 if plain else 0o600)
     try:
         written = os.write(fd, content) if len(content) < _BLOCK else 0
@@ -100,58 +133,29 @@ def create_file(path: bytes, record: Record, content: bytes) -> tuple[bytes, boo
         if plain:
             mtime = mtime_s * 1_000_000_000 + mtime_ns
             os.utime(fd, ns=(mtime, mtime))
-            if (found := os.fstat(fd))[0] == mode and found[4:6] == _US:
-                return records.signature(found), True
-        return dress(path, record, fd)
+            found = os.fstat(fd)
+            if found[0] == mode and found[4:6] == _US and found.st_mtime_ns == mtime:
+                return records.signature(found), ()
+        elif inherits:
+            os.fchmod(fd, 0o600)  # the ACL may not let even its owner set attributes
+        return metadata.apply(path, record, fd, inherits=inherits)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(fd)
 
 
-def dress(
-    path: bytes, record: Record, fd: int | None = None, *, ours: bool = True
-) -> tuple[bytes, bool]:
-    """Give it its owner, attributes, mode and time. Returns its signature, and whether the owner
-    is right. A volume's top is not `ours`: it may be a mount that this user cannot change.
-    """
-    mode, uid, gid, _, _, _, mtime_s, mtime_ns, _ = records.SIGNATURE.unpack_from(record)
-    what, is_link = path if fd is None else fd, stat.S_ISLNK(mode)
-    follow, mtime = not is_link, mtime_s * 10**9 + mtime_ns
-    try:
-        found = os.stat(what, follow_symlinks=follow)
-        # First, since it clears setuid bits and capabilities.
-        owned = (found[4] == uid and found[5] == gid) or _chown(what, uid, gid, follow)
-        for name, value in records.extras(record).xattrs:
-            _set_xattr(what, name, value, follow, strict=ours)
-        try:
-            if not is_link:
-                os.chmod(what, mode & 0o7777)
-            os.utime(what, ns=(mtime, mtime), follow_symlinks=follow)
-        except PermissionError:
-            if ours:
-                raise
-        return records.signature(os.stat(what, follow_symlinks=follow)), owned
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+def make_special(path: bytes, record: Record) -> None:
+    """A symlink, a FIFO or a device."""
+    mode, more = records.stat_of(record).mode, records.extras(record)
+    if stat.S_ISLNK(mode):
+        anew(path, partial(os.symlink, more.target, path))
+    else:
+        anew(path, partial(os.mknod, path, stat.S_IFMT(mode) | 0o600, more.device))
 
 
-def _chown(what: bytes | int, uid: int, gid: int, follow: bool) -> bool:
-    for attempt in ((uid, gid), (-1, gid)):
-        try:
-            os.chown(what, *attempt, follow_symlinks=follow)
-            return attempt[0] == uid
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.EINVAL):
-                raise
-    return False
-
-
-def _set_xattr(what: bytes | int, name: bytes, value: bytes, follow: bool, *, strict: bool) -> None:
-    if name != b"security.selinux":  # labels are the pod's
-        try:
-            os.setxattr(what, name, value, follow_symlinks=follow)
-        except OSError as error:
-            refused = error.errno in (errno.EPERM, errno.EACCES, errno.ENOTSUP)
-            if not refused or (strict and name.startswith(_FOR_ANY_USER)):
-                raise
+def cause_of(error: OSError, mode: int = 0) -> str:
+    """Why an entry could not be made, where the system's own words would mislead."""
+    if error.errno == errno.EPERM and (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
+        return "making a device node needs CAP_MKNOD on the host"
+    return _CAUSES.get(error.errno) or str(error.strerror)

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from snapshots import journal
@@ -14,6 +13,7 @@ from snapshots.native.locator import Locator
 from snapshots.native.nodes import Node
 from snapshots.native.records import CHUNK
 from snapshots.native.tree import LONGEST_PATH, MOST_ENTRIES, TOP, Draft, Folder, Tree, join
+from snapshots.pools import thread_pool
 from snapshots.repository.packs import Pack, open_index
 from snapshots.restic.transaction import Transaction
 
@@ -40,7 +40,7 @@ class Stored:
 def load(transaction: Transaction, chain: Journal, check: Callable[[], None]) -> Stored:
     """The last commit of the chain."""
     base, snapshot, remote = chain.base, chain.base.restic_id or "", transaction.remote
-    with ThreadPoolExecutor(8) as pool:
+    with thread_pool(8) as pool:
         names = list(transaction.base.index)
         sealed = list(pool.map(lambda name: transaction.get("index", name).read(), names))
 
@@ -64,7 +64,9 @@ def load(transaction: Transaction, chain: Journal, check: Callable[[], None]) ->
     _fill_lengths(folders, locator)
     # Inode numbers join hard links, and mean nothing on another disk.
     reusable = {
-        k: (folders[k], ids[k]) for k in ids if not any(map(records.is_linked, folders[k].values()))
+        k: (folders[k], ids[k])
+        for k in ids
+        if not any(map(nodes.has_other_names, folders[k].values()))
     }
     tree = Tree(folders)
     replay(transaction, tree, chain.entries)

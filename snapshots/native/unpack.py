@@ -2,9 +2,12 @@
 
 Every path is a chain of checked names through folders that were made here, and links are made
 last, so no snapshot can have anything written outside its volume.
+
+What the disk or our privileges refuse is named, and the rest goes on. The exception is a regular
+file, which stops the restore unless it is excluded: the next commit would drop its content.
 """
 
-import logging
+import errno
 import os
 import stat
 import threading
@@ -14,32 +17,20 @@ from functools import partial
 
 from backends.errors import RidealongError
 from snapshots import linux
+from snapshots.disk.differences import Differences, Kind, shortened
+from snapshots.disk.excludes import Excludes
 from snapshots.disk.scan import Key
 from snapshots.errors import FileError, from_os_error, shown
-from snapshots.native import jobs, nodes, placing, records
-from snapshots.native.jobs import Placed, Wanted
-from snapshots.native.records import CHUNK, SIGNATURE
+from snapshots.native import metadata, nodes, placing, records
+from snapshots.native.filling import Filling
+from snapshots.native.metadata import Made
+from snapshots.native.records import SIGNATURE, Record
 from snapshots.native.stored import Stored
-from snapshots.native.tree import TOP, Folder, join
-from snapshots.native.workers import Workers
-from snapshots.progress import Advance, Progress
+from snapshots.native.tree import LONGEST_PATH, TOP, join
+from snapshots.progress import Progress
 
-log = logging.getLogger(__name__)
-
-_HELP_FROM = 32 << 20  # counting each file as _FILE_COST more than it holds
-_FILE_COST = 16 << 10
 _WRITE_BACK_S = 0.5
-
-
-class _Large:
-    """A file of several chunks, whose record gains their fast hashes as they are written."""
-
-    def __init__(self, folder: Folder, name: bytes, path: bytes) -> None:
-        self.folder, self.name, self.path = folder, name, path
-        self.record = bytearray(folder[name])
-
-
-_Place = tuple[Key, bytes] | tuple[_Large, int, int]  # a whole file; or record and file offsets
+_TOO_LONG = f"its path would be longer than {LONGEST_PATH:,} bytes here"
 
 
 def unpack(
@@ -48,26 +39,31 @@ def unpack(
     seed: int,
     progress: Progress,
     *,
-    owners: bool = True,
-) -> None:
-    """Restore each volume that `targets` names. The file list is changed to describe this disk."""
-    work = _Unpacking(source, targets, seed)
+    excludes: Excludes | None = None,
+    trial: bool = False,
+) -> Differences:
+    """Restore each volume that `targets` names. Nobody will use a `trial`, so it may leave out
+    files whose paths do not fit.
+
+    The file list gets this disk's stat of each entry that was made. The others stay in it, since
+    the next commit is a change to this one: the first scan finds them gone, and commits that.
+    """
+    work = _Unpacking(source, targets, seed, excludes, trial)
     try:
         work.run(progress)
     except OSError as error:
         failure: RidealongError = from_os_error(error)
         if type(failure) is FileError:
-            failure = FileError(
-                f"Cannot restore {shown(error.filename or '')} ({error.strerror}). "
-                "Check this user's access and what the volume's file system supports."
-            )
+            failure = _cannot_restore(error.filename or "", placing.cause_of(error))
         raise failure from None
-    if owners and work.strangers:
-        log.warning(
-            "The owner of %d entries could not be restored: %s. "
-            "Run as the user who owns the data, or as root with CAP_CHOWN.",
-            *(work.strangers, work.example),
-        )
+    return work.differences
+
+
+def _cannot_restore(path: bytes | str, cause: str) -> FileError:
+    return FileError(
+        f"Cannot restore {shortened(shown(path))} ({cause}). Correct that, or go on without it by "
+        "listing it in RIDEALONG_EXCLUDE (for export, --exclude)."
+    )
 
 
 @contextmanager
@@ -97,173 +93,215 @@ def _written_back(folders: Iterable[bytes]) -> Iterator[None]:
 
 
 class _Unpacking:
-    def __init__(self, source: Stored, targets: Mapping[str, str], seed: int) -> None:
+    def __init__(
+        self,
+        source: Stored,
+        targets: Mapping[str, str],
+        seed: int,
+        excludes: Excludes | None,
+        trial: bool,
+    ) -> None:
         self._source = source
+        self._tree = source.tree
         self._seed = seed
+        self._excludes = excludes
+        self._trial = trial
         self._tops = {name.encode(): os.fsencode(path) for name, path in targets.items()}
-        self._folders = {
-            key: folder
-            for key, folder in sorted(source.tree.folders.items())
-            if key.partition(b"/")[0] in self._tops
-        }
-        self._places: dict[bytes, list[_Place]] = {}
-        self._large: list[_Large] = []
+        self._folders: list[Key] = []  # those on the disk, each after its parent
+        self._existing: set[Key] = set()  # of those, the ones that were not made here
+        self._inherits = False  # one of these has a default ACL that we may not remove
+        self._left_out: set[Key] = set()
         self._first_names: dict[tuple[bytes, bytes], Key] = {}
-        self._links: list[tuple[Key, Key]] = []
-        self._last: list[tuple[Key, bytes]] = []
-        self._size = self._files = 0
-        self.strangers, self.example = 0, ""
+        self._other_names: dict[Key, list[Key]] = {}
+        self._specials: list[Key] = []
+        self.differences = Differences()
 
     def _path(self, key: Key) -> bytes:
         name, slash, relative = key.partition(b"/")
         return self._tops[name] + slash + relative
 
+    def _record(self, key: Key) -> bytes:
+        folder, _, name = key.rpartition(b"/")
+        return self._tree.folders[folder][name]
+
     def run(self, progress: Progress) -> None:
-        for key, folder in self._folders.items():
-            if b"/" in key:
-                placing.make_folder(self._path(key))
-            for name, record in folder.items():
-                if not records.is_folder(record):
-                    self._plan(key, folder, name, record)
-        with progress("Restoring", self._size) as advance, _written_back(self._tops.values()):
-            self._fill(advance)
-        for large in self._large:
-            self._settle(
-                large.folder,
-                large.name,
-                large.path,
-                placing.dress(large.path, large.record),
-                large.record,
-            )
-        self._link()
-        for key, name in self._last:
-            self._make_special(self._folders[key], name, self._path(join(key, name)))
+        self._make_folders()
+        files = self._new_filling()
+        for key in self._folders:
+            for name, record in self._tree.folders[key].items():
+                if not (records.is_folder(record) or self._is_left_out(key, name)):
+                    self._plan(files, key, name, record)
+        self._make_the_rest(files, progress)
+        while self._other_names:
+            self._link(progress)
         for key in reversed(self._folders):
-            self._dress_folder(key)
+            self._finish_folder(key)
 
-    def _plan(self, key: Key, folder: Folder, name: bytes, record: bytes) -> None:
-        if not records.is_file(record):
-            self._last.append((key, name))
-            return
-        if records.is_linked(record):
-            group = key.partition(b"/")[0], nodes.link_group(record)
-            if (first := self._first_names.setdefault(group, join(key, name))) != join(key, name):
-                self._links.append((first, join(key, name)))
-                return
-        at = records.chunks_at(record)
-        self._size, self._files = self._size + records.size(record), self._files + 1
-        if len(record) - at == CHUNK.size:
-            self._places.setdefault(record[at : at + 32], []).append((key, name))
-            return
-        path = self._path(join(key, name))
-        if len(record) == at:
-            self._settle(folder, name, path, placing.create_file(path, record, b""), record)
-            return
-        large, offset = _Large(folder, name, path), 0
-        for blob_id, length, _ in records.chunks(record):
-            self._places.setdefault(blob_id, []).append((large, at, offset))
-            at, offset = at + CHUNK.size, offset + length
-        os.close(placing.open_new(path))
-        os.truncate(path, offset)
-        self._large.append(large)
+    def _new_filling(self) -> Filling:
+        return Filling(self._source, self._seed, self._path, self._settle, inherits=self._inherits)
 
-    def _fill(self, advance: Advance) -> None:
-        helped = self._size + self._files * _FILE_COST > _HELP_FROM
-        workers = Workers(0 if helped else 1 << 62)
-        master, locator, done = self._source.transaction.master, self._source.locator, 0
+    def _is_left_out(self, folder: Key, name: bytes) -> bool:
+        return bool(self._left_out) and join(folder, name) in self._left_out
 
-        def take(source: int, ids: list[bytes], placed: list[Placed]) -> None:
-            nonlocal done
-            for blob_id, result in zip(ids, placed, strict=True):
-                done += self._note(source, blob_id, *result)
-            advance(done)
+    def _make_folders(self) -> None:
+        pending = [name for name in self._tree.folders[TOP] if name in self._tops]
+        while pending:
+            key = pending.pop()
+            if self._make_folder(key):
+                self._folders.append(key)
+                self._select(key)
+                pending += [
+                    join(key, name)
+                    for name, record in reversed(self._tree.folders[key].items())
+                    if records.is_folder(record) and not self._is_left_out(key, name)
+                ]
 
+    def _make_folder(self, key: Key) -> bool:
+        path = self._path(key)
         try:
-            for piece in locator.fetch(self._places):
-                wanted = [self._wanted(*blob) for blob in piece.blobs]
-                job = partial(jobs.place, master, self._seed, piece.source, piece.data, wanted)
-                workers.submit(job, 1, partial(take, piece.source, [blob[0] for blob in wanted]))
-            workers.drain()
-        except jobs.BadBlob as error:
-            raise locator.damage(error.args[1], error.args[0]) from None
-        finally:
-            workers.close()
+            if b"/" in key and placing.make_folder(path, inherits=self._inherits):
+                return True
+        except OSError as error:
+            if metadata.is_disk_trouble(error):
+                raise
+            self._give_up_on(key, placing.cause_of(error))
+            return False
+        self._existing.add(key)
+        self._inherits |= placing.prepare_folder(path, records.stat_of(self._record(key)).mode)
+        return True
 
-    def _wanted(self, blob_id: bytes, at: int, length: int, plain: int) -> Wanted:
-        places: list[tuple[bytes, int, bytes | None]] = [
-            (self._path(place[0]) + b"/" + place[1], 0, self._folders[place[0]][place[1]])
-            if len(place) == 2
-            else (place[0].path, place[2], None)
-            for place in self._places[blob_id]
-        ]
-        return blob_id, at, length, plain, places
+    def _select(self, key: Key) -> None:
+        """Leave out what is excluded or does not fit."""
+        folder, excludes = self._tree.folders[key], self._excludes
+        room = LONGEST_PATH - len(self._path(key)) - 1
+        may_exclude = excludes and (excludes.custom or b"/" not in key)
+        if not may_exclude and max(map(len, folder), default=0) <= room:
+            return
+        for name, record in folder.items():
+            inner = join(key, name)
+            relative = inner.partition(b"/")[2]
+            if pattern := excludes and excludes.match(relative, records.is_folder(record)):
+                self._leave_out(inner, "excluded", f"it matches the exclude pattern {pattern}")
+            elif len(name) > room:
+                self._give_up_on(inner, _TOO_LONG, even_files=self._trial)
 
-    def _note(
-        self,
-        source: int,
-        blob_id: bytes,
-        fast: bytes,
-        length: int,
-        whole: list[tuple[bytes, bool]],
-    ) -> int:
-        entry, made = CHUNK.pack(blob_id, length, fast), iter(whole)
-        places = self._places.pop(blob_id)
-        for place in places:
-            if len(place) == 2:
-                folder, name = self._folders[place[0]], place[1]
-                result = next(made)
-                path = b"" if result[1] else self._path(join(*place))
-                self._settle(folder, name, path, result, folder[name][: -CHUNK.size] + entry)
+    def _give_up_on(self, key: Key, cause: str, *, even_files: bool = False) -> None:
+        if not even_files and self._holds_a_file(key):
+            raise _cannot_restore(self._path(key), cause)
+        self._leave_out(key, "missing", cause)
+
+    def _holds_a_file(self, key: Key) -> bool:
+        pending = [key]
+        for below in pending:
+            record = self._record(below)
+            relative, is_folder = below.partition(b"/")[2], records.is_folder(record)
+            if self._excludes and self._excludes.matches(relative, is_folder):
                 continue
-            record, at = place[0].record, place[1]
-            if CHUNK.unpack_from(record, at)[1] != length:
-                raise self._source.locator.damage(source, "a chunk is not of its listed size")
-            record[at : at + CHUNK.size] = entry
-        return length * len(places)
+            if records.is_file(record):
+                return True
+            pending += [join(below, name) for name in self._tree.folders.get(below, ())]
+        return False
 
-    def _settle(
-        self,
-        folder: Folder,
-        name: bytes,
-        path: bytes,
-        result: tuple[bytes, bool],
-        record: records.Record,
-    ) -> None:
-        signed, owned = result
-        if not owned:
-            was, now = records.stat_of(record), records.stat_of(signed)
-            self.strangers += 1
-            self.example = (
-                self.example or f"{shown(path)} was {was.uid}:{was.gid} and is {now.uid}:{now.gid}"
-            )
-        folder[name] = signed + record[SIGNATURE.size :]
+    def _leave_out(self, key: Key, kind: Kind, cause: str) -> None:
+        self._left_out.add(key)
+        self.differences.add(self._path(key), kind, f"was left out: {cause}")
 
-    def _link(self) -> None:
-        for first, other in self._links:
-            path = self._path(other)
-            placing.anew(path, partial(os.link, self._path(first), path))
-        for first, other in self._links:
-            signed = records.signature(os.lstat(self._path(first)))
-            record = signed + (self._source.tree.get(first) or b"")[SIGNATURE.size :]
-            for key in (first, other):
-                folder, _, name = key.rpartition(b"/")
-                self._folders[folder][name] = record
-
-    def _make_special(self, folder: Folder, name: bytes, path: bytes) -> None:
-        record = folder[name]
-        mode, more = records.stat_of(record).mode, records.extras(record)
-        if stat.S_ISLNK(mode):
-            placing.anew(path, partial(os.symlink, more.target, path))
+    def _plan(self, files: Filling, folder: Key, name: bytes, record: bytes) -> None:
+        if nodes.has_other_names(record):
+            key, group = join(folder, name), (folder.partition(b"/")[0], nodes.link_group(record))
+            if (first := self._first_names.setdefault(group, key)) != key:
+                self._other_names.setdefault(first, []).append(key)
+                return
+        if records.is_file(record):
+            files.add(folder, name, record)
         else:
-            placing.anew(path, partial(os.mknod, path, stat.S_IFMT(mode) | 0o600, more.device))
-        self._settle(folder, name, path, placing.dress(path, record), record)
+            self._specials.append(join(folder, name))
 
-    def _dress_folder(self, key: Key) -> None:
+    def _plan_copy(self, files: Filling, key: Key, other_names: list[Key]) -> None:
+        folder, _, name = key.rpartition(b"/")
+        if other_names:
+            self._other_names[key] = other_names
+        if records.is_file(record := self._record(key)):
+            files.add(folder, name, record)
+        else:
+            self._specials.append(key)
+
+    def _make_the_rest(self, files: Filling, progress: Progress) -> None:
+        with progress("Restoring", files.size) as advance, _written_back(self._tops.values()):
+            files.run(advance)
+        for key in self._specials:
+            self._make_special(key)
+        self._specials = []
+
+    def _make_special(self, key: Key) -> None:
+        record, path = self._record(key), self._path(key)
+        try:
+            placing.make_special(path, record)
+        except OSError as error:
+            if metadata.is_disk_trouble(error):
+                raise
+            self._leave_out(key, "missing", placing.cause_of(error, records.stat_of(record).mode))
+            if others := self._other_names.pop(key, None):  # these may fare better
+                self._specials.append(others[0])
+                self._other_names |= {others[0]: others[1:]} if others[1:] else {}
+            return
+        folder, _, name = key.rpartition(b"/")
+        self._settle(folder, name, metadata.apply(path, record, inherits=self._inherits), record)
+
+    def _link(self, progress: Progress) -> None:
+        """A name that cannot be linked becomes a copy, to which later names may be linked."""
+        groups, self._other_names = self._other_names, {}
+        copies, copying = self._new_filling(), False
+        for first, others in groups.items():
+            if refused := self._link_to(first, others):
+                copying = True
+                if refused[0][1].errno in (errno.EMLINK, errno.EXDEV):
+                    self._plan_copy(copies, refused[0][0], [key for key, _ in refused[1:]])
+                    del refused[1:]
+                else:
+                    for key, _ in refused:
+                        self._plan_copy(copies, key, [])
+                for key, error in refused:
+                    cause = f"is no longer a hard link to {shown(self._path(first))}"
+                    self.differences.add(
+                        self._path(key), "link", f"{cause}: {placing.cause_of(error)}"
+                    )
+        if copying:
+            self._make_the_rest(copies, progress)
+
+    def _link_to(self, first: Key, others: list[Key]) -> list[tuple[Key, OSError]]:
+        """Returns the names that were refused."""
+        linked, refused, origin = [first], [], self._path(first)
+        for key in others:
+            path = self._path(key)
+            try:
+                placing.anew(path, partial(os.link, origin, path, follow_symlinks=False))
+                linked.append(key)
+            except OSError as error:
+                if metadata.is_disk_trouble(error):
+                    raise
+                refused.append((key, error))
+        record, signed = self._record(first), records.signature(os.lstat(origin))
+        if not records.stat_of(record).ctime_ns:
+            signed = metadata.unmatched(signed)
+        record = signed + record[SIGNATURE.size :]
+        for key in linked:
+            folder, _, name = key.rpartition(b"/")
+            self._tree.folders[folder][name] = record
+        return refused
+
+    def _finish_folder(self, key: Key) -> None:
         above, _, name = key.rpartition(b"/")
-        parent, path = self._source.tree.folders[above], self._path(key)
-        mode = records.stat_of(parent[name]).mode
-        signed, owned = placing.dress(path, parent[name], ours=above != TOP)
-        # A pod's volume belongs to whoever the kubelet says, which is no news.
-        self._settle(parent, name, path, (signed, owned or above == TOP), parent[name])
-        if above == TOP and records.stat_of(signed).mode != mode:
-            log.warning("The mode of %s could not be restored to %04o.", shown(path), mode & 0o7777)
+        record, path = self._record(key), self._path(key)
+        if above == TOP and not records.stat_of(record).mode & stat.S_IRUSR:
+            linux.syncfs(os.fsdecode(path))  # the last one that is sure to hear of failed writes
+        made = metadata.apply(
+            path, record, inherits=self._inherits, existing=key in self._existing, top=above == TOP
+        )
+        self._settle(above, name, made, record)
+
+    def _settle(self, folder: Key, name: bytes, made: Made, record: Record) -> None:
+        signed, refusals = made
+        for kind, cause in refusals:
+            self.differences.add(self._path(join(folder, name)), kind, cause)
+        self._tree.folders[folder][name] = signed + record[SIGNATURE.size :]

@@ -10,6 +10,7 @@ from snapshots.disk.changes import Baseline, Hints, Survey
 from snapshots.disk.scan import Listing, scan
 from snapshots.disk.watcher import Watcher
 from snapshots.engine import Describe, Saved, Setup, announce_rescue, refuse_if_strict, rescue_for
+from snapshots.errors import FileError
 from snapshots.guard import Guard, warn_of_shrinking
 from snapshots.history import History
 from snapshots.keys import Keyring
@@ -150,8 +151,11 @@ class ResticEngine:
 
     def restored(self, source: Stored) -> None:
         volumes = [v for v in self._config.volumes if v.name.encode() in source.tree.totals]
-        entries = scan(volumes, self._config.excludes).entries
-        self._adopt(Baseline(source.commit.id, entries, restored=True))
+        try:
+            entries = scan(volumes, self._config.excludes).entries
+            self._adopt(Baseline(source.commit.id, entries, restored=True))
+        except FileError:  # a saved mode shuts us out, which the first save will report
+            self._adopt(Baseline("", {}))
 
     def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
         volumes = [volume for volume in self._config.volumes if volume.identity()]

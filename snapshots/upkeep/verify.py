@@ -1,5 +1,6 @@
 """Finding damage. It only reads, so it needs no lease."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -26,6 +27,8 @@ from snapshots.native.stored import Stored, load
 from snapshots.native.unpack import unpack
 from snapshots.restic.transaction import Transaction
 from snapshots.upkeep.worker import Worker
+
+log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 256 << 20  # a trial must not fill a disk that the app shares
 
@@ -72,7 +75,7 @@ def _check_journal(worker: Worker, transaction: Transaction, chain: Journal) -> 
 
 def _try_restoring(worker: Worker, source: Stored, parent: Path) -> None:
     commit = source.commit
-    needed = sum(volume.bytes for volume in commit.volumes) + _SPARE_BYTES
+    needed = sum(volume.data_bytes for volume in commit.volumes) + _SPARE_BYTES
     if shutil.disk_usage(parent).free < needed:
         raise DiskFull(
             f"A trial restore needs {needed >> 20} MiB free in {shown(parent)}. Make room, or "
@@ -83,7 +86,10 @@ def _try_restoring(worker: Worker, source: Stored, parent: Path) -> None:
         targets = {volume.name: f"{folder}/{volume.name}" for volume in commit.volumes}
         for path in targets.values():
             os.mkdir(path)
-        unpack(source, targets, 0, worker.progress, owners=False)
+        # What this process may not make or set says nothing about the history.
+        for found in unpack(source, targets, 0, worker.progress, trial=True).listed:
+            if found.kind == "missing":
+                log.info("In the trial restore, %s %s.", found.path, found.cause)
     finally:
         with suppress(OSError):
             Volume("trial", folder).wipe(Excludes())

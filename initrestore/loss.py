@@ -1,0 +1,60 @@
+"""Which writes a restore may have lost, by what the last owner left in the head. No I/O."""
+
+import math
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from snapshots.disk.state import Arrival
+from snapshots.head import REPORT_WHEN_BEHIND_S, Head, Revert
+from snapshots.lease import RENEWALS_PER_TTL
+
+
+def noted(arrival: Arrival, previous: Head, written: datetime, revert: Revert | None) -> Arrival:
+    """`previous` is the head that was taken over, and `written` is when the store got it."""
+    if previous.clean and not revert:
+        return arrival
+    safe_as_of = previous.safe_as_of or arrival.commit_time
+    after = revert.lost_after if revert else safe_as_of
+    last_sign = max(previous.alive_at or written, safe_as_of, after)
+    end = last_sign if previous.clean else _latest_write(previous, safe_as_of, last_sign, revert)
+    return replace(
+        arrival,
+        lost_after=after,
+        lost_until=last_sign,
+        lost_window_s=math.ceil((end - after) / timedelta(milliseconds=1)) / 1000,
+        rolled_back=bool(revert and revert.rollback),
+    )
+
+
+def _latest_write(
+    previous: Head, safe_as_of: datetime, last_sign: datetime, revert: Revert | None
+) -> datetime:
+    """Of an owner that did not stop cleanly, and was not cut off from the store."""
+    window_end = safe_as_of + timedelta(seconds=previous.window_s)
+    # An owner that writes no `alive_at` reports only when it renews its lease.
+    interval_s = (
+        REPORT_WHEN_BEHIND_S if previous.alive_at else previous.lease.ttl_s / RENEWALS_PER_TTL
+    )
+    silent_by = last_sign + timedelta(seconds=2 * interval_s)
+    if "behind" in previous.conditions or last_sign > window_end:
+        return silent_by
+    return max(window_end, silent_by) if revert else window_end
+
+
+def describe(arrival: Arrival, *, fell_back: bool) -> str:
+    assert arrival.lost_after
+    cause = "The last stop was unclean"
+    if arrival.rolled_back:
+        cause = "This start is a rollback"
+    elif fell_back:
+        cause = "A fuzzy commit was passed over"
+    after, until = (
+        moment.isoformat(timespec="seconds")
+        for moment in (arrival.lost_after, arrival.lost_until or arrival.at)
+    )
+    return (
+        f"{cause}: writes from {after} to the last owner's last sign at {until} may be gone. "
+        f"Allow for {arrival.lost_window_s:g} s of them, or more if that owner was cut off from "
+        "the store and ran on."
+    )
