@@ -8,7 +8,9 @@ import pytest
 
 from tests.support import servers
 
-pytest.register_assert_rewrite("tests.contract.calls", "tests.support.pods")
+pytest.register_assert_rewrite(
+    "tests.contract.calls", "tests.support.pods", "tests.support.odd_volumes"
+)
 
 _AMBIENT = (
     "API_ENDPOINT_OVERRIDE",

@@ -59,6 +59,11 @@ def unpack(
     return work.differences
 
 
+def _is_fatal(error: OSError) -> bool:
+    """A disk or folder that takes nothing is not one odd entry."""
+    return metadata.is_disk_trouble(error) or error.errno in (errno.EACCES, errno.EROFS)
+
+
 def _cannot_restore(path: bytes | str, cause: str) -> FileError:
     return FileError(
         f"Cannot restore {shortened(shown(path))} ({cause}). Correct that, or go on without it by "
@@ -162,7 +167,7 @@ class _Unpacking:
             if b"/" in key and placing.make_folder(path, inherits=self._inherits):
                 return True
         except OSError as error:
-            if metadata.is_disk_trouble(error):
+            if _is_fatal(error):
                 raise
             self._give_up_on(key, placing.cause_of(error))
             return False
@@ -238,7 +243,7 @@ class _Unpacking:
         try:
             placing.make_special(path, record)
         except OSError as error:
-            if metadata.is_disk_trouble(error):
+            if _is_fatal(error):
                 raise
             self._leave_out(key, "missing", placing.cause_of(error, records.stat_of(record).mode))
             if others := self._other_names.pop(key, None):  # these may fare better
@@ -278,7 +283,7 @@ class _Unpacking:
                 placing.anew(path, partial(os.link, origin, path, follow_symlinks=False))
                 linked.append(key)
             except OSError as error:
-                if metadata.is_disk_trouble(error):
+                if _is_fatal(error):
                     raise
                 refused.append((key, error))
         record, signed = self._record(first), records.signature(os.lstat(origin))
