@@ -26,6 +26,7 @@ _CAPABILITIES = b"security.capability"
 _LABEL = b"security.selinux"  # the pod's, and never restored
 _REPLACEMENT = "\ufffd".encode()
 _NEARLY_FULL = 1 << 20
+_USER = os.geteuid()
 
 
 def is_disk_trouble(error: OSError) -> bool:
@@ -86,8 +87,7 @@ class _Applying:
         return os.stat(self._what, follow_symlinks=self._follow)
 
     def run(self, inherits: bool, existing: bool, top: bool) -> Made:
-        saved, acl = self._saved, self._xattrs.get(ACCESS_ACL, b"")
-        todo = self._xattrs
+        saved, todo, acl = self._saved, self._xattrs, self._xattrs.get(ACCESS_ACL, b"")
         todo.pop(_LABEL, None)
         if existing:
             todo = self._compare_with(attributes(self._path))
@@ -97,7 +97,7 @@ class _Applying:
         for name in [name for name in todo if name.startswith(b"user.")]:
             self._set(name, todo.pop(name))
         # Before the rest, since it clears setuid bits and capabilities.
-        user_set, group_set, owner_error = self._set_owner()
+        user_set, group_set, owner_error = self._set_owner(existing)
         if _CAPABILITIES in todo and not (user_set and group_set):
             del todo[_CAPABILITIES]
             self._lacks(_CAPABILITIES, "it would serve another owner")
@@ -149,7 +149,7 @@ class _Applying:
             self._lacks(name, _why_no_attribute(name, error))
             return False
         if _REPLACEMENT in name:
-            cause = f"has the attribute {shown(name)}, whose name restic changed to be UTF-8"
+            cause = f"has the attribute {shown(name)}, whose name was made UTF-8 by the save"
             self._refusals.append(("attribute", cause))
         return True
 
@@ -161,10 +161,10 @@ class _Applying:
         self._stale = True
         self._refusals.append(("attribute", f"lacks the attribute {shown(name)}: {cause}"))
 
-    def _set_owner(self) -> tuple[bool, bool, OSError | None]:
+    def _set_owner(self, existing: bool) -> tuple[bool, bool, OSError | None]:
         """Whether the user is right, whether the group is, and why not."""
         what, follow, uid, gid = self._what, self._follow, self._saved.uid, self._saved.gid
-        if self._stat()[4:6] == (uid, gid):
+        if (existing or uid == _USER) and self._stat()[4:6] == (uid, gid):
             return True, True, None
         if error := _attempt(os.chown, what, uid, gid, follow_symlinks=follow):
             _attempt(os.chown, what, -1, gid, follow_symlinks=follow)

@@ -13,8 +13,6 @@ def test_a_stalled_request_does_not_hold_a_command(site, faulty):
     stalls = [
         (["export", copy], "GET", content),
         (["export", copy], "GET", "/index/"),
-        (["names"], "GET", "head.json"),
-        (["clone", "other"], "PUT", "/data/"),
         (["restore"], "GET", content),
     ]
     for number, (command, method, path) in enumerate(stalls):

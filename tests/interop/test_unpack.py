@@ -153,3 +153,16 @@ def test_the_next_commit_says_what_the_disk_lacks(tmp_path):
         source = load(node.begin(), node.history.journal(node.lease.head).whole(), lambda: None)
         assert b"unknown.namespace" not in source.tree.get(b"data/file")
         assert os.getxattr(node.copy() / "file", b"user.\xff") == b"kept"
+
+
+def test_an_attribute_whose_name_restic_could_not_keep_is_named(tmp_path):
+    with closing(Node(memory_remote(Clock()), tmp_path / "node", engine="restic")) as node:
+        trees.write(node.folder, {"file": "x"})
+        os.setxattr(node.folder / "file", b"user.\xff", b"1")
+        node.save()
+        source = load(node.begin(), Journal(node.catalog.commits[-1]), lambda: None)
+    (top := tmp_path / "copy").mkdir()
+
+    (found,) = unpack(source, {"data": str(top)}, 0, progress_lines).listed
+
+    assert (found.path, found.kind) == (f"{top}/file", "attribute")
