@@ -7,12 +7,13 @@ IMAGE ?= ridealong:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo image test cluster-test cluster-bench soak bench lint lock
+.PHONY: help demo image test root-test cluster-test cluster-bench soak bench lint lock
 
 help:
 	@echo "make demo          show a volume surviving a move, a crash and a stale owner"
 	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
+	@echo "make root-test     run the tests that need root, but no cluster"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
 	@echo "make cluster-bench measure the controller there, with 1,000 simulated pods"
 	@echo "make soak          run real apps, simulated schedules and faults at full length"
@@ -32,6 +33,11 @@ test:
 	@.venv/bin/python scripts/tools.py restic minio git promtool
 	$(RUN) pytest -n 3 $(ARGS)
 
+root-test:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic mkfs.xfs
+	$(RUN) pytest -n 2 -o norecursedirs= tests/root $(ARGS)
+
 cluster-test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic helm
@@ -44,9 +50,10 @@ cluster-bench:
 
 soak:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio git redis-server pg_amcheck gitea
+	@.venv/bin/python scripts/tools.py restic minio git redis-server pg_amcheck gitea mariadbd
 	SOAK=1 SCHEDULES=10000 FUZZ_ROUNDS=20000 SEEDS=100 $(RUN) pytest -n 2 -rP --timeout=7200 \
-		tests/soak tests/simulation tests/interop/test_fuzz.py tests/interop/test_native_properties.py $(ARGS)
+		tests/soak tests/simulation tests/interop/test_fuzz.py tests/interop/test_native_properties.py \
+		tests/interop/test_renames.py $(ARGS)
 
 bench:
 	@$(PYTHON) scripts/environment.py run test

@@ -10,7 +10,7 @@ from snapshots import linux
 from snapshots.archive import Archive
 from snapshots.catalog import Commit
 from snapshots.config import Config
-from snapshots.disk.state import StateFolder
+from snapshots.disk.state import Record, StateFolder, as_reported
 from snapshots.errors import LeaseHeld, VolumeChanged, shown
 from snapshots.head import Head
 from snapshots.history import History
@@ -54,7 +54,7 @@ def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | N
             archive = archive or Archive(seed.remote)
             copied = archive, archive.choose(seed.at)
             saved = Saved("", copied[1])
-        disk = _inspect(config, state)
+        disk = _inspect(config, as_reported(state.record, seen.head) if seen else state.record)
         plan = decide(saved, disk, config, where)
 
         now = clock.monotonic()
@@ -91,7 +91,7 @@ def acquire(config: Config, remote: Remote, state: StateFolder, seed: Source | N
         clock.sleep(min(_POLL_S, left_s))
 
 
-def _inspect(config: Config, state: StateFolder) -> Disk:
+def _inspect(config: Config, record: Record) -> Disk:
     identities = {}
     for volume in config.volumes:
         # In a pod, a folder made here would be this container's own, and the app would not see it.
@@ -105,7 +105,7 @@ def _inspect(config: Config, state: StateFolder) -> Disk:
             )
         identities[volume.name] = identity
     empty = {v.name for v in config.volumes if v.is_empty_even_if_locked(config.excludes)}
-    return Disk(state.record, linux.boot_id(), identities, empty)
+    return Disk(record, linux.boot_id(), identities, empty)
 
 
 def _newest(history: History, seen: Head) -> Commit:

@@ -78,7 +78,7 @@ class _Restore:
     def run(self) -> Arrival:
         if self.plan in (Plan.START, Plan.ADOPT_UNKNOWN):
             log.info("Saving the disk as it is: %s.", self.plan.value)
-            self._enter_epoch(commit=None, arrival=None)
+            self._enter_epoch(commit=None, mounts=(), arrival=None)
             self.engine.distrust_history()
             arrival = self._arrival("new" if self.plan is Plan.START else "kept", self._commit())
         else:
@@ -158,7 +158,7 @@ class _Restore:
             commit.time.isoformat(timespec="seconds"),
             self.plan.value,
         )
-        self._enter_epoch(commit=commit.id, partial=True)
+        self._enter_epoch(commit=commit.id, partial=True, mounts=())
         if self.plan is not Plan.RESTORE:
             for volume in volumes:
                 volume.wipe(self.config.excludes)

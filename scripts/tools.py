@@ -25,6 +25,7 @@ class Tool:
     oldest: tuple[int, ...]
     broken: tuple[tuple[int, ...], ...] = ()
     debian: tuple[str, ...] = ()  # packages to try instead, for what conda-forge lacks
+    whole: bool = False  # it needs all of those packages, and the libraries that they depend on
 
 
 KNOWN = {
@@ -41,6 +42,15 @@ KNOWN = {
     "redis-server": Tool("redis-server", "--version", r"v=(\d+)\.(\d+)", (7, 0)),
     "pg_amcheck": Tool("postgresql", "--version", r"PostgreSQL\) (\d+)", (14,)),
     "gitea": Tool("gitea", "--version", r"[Gg]itea version (\d+)\.(\d+)", (1, 22)),
+    "mariadbd": Tool(
+        "mariadb",
+        "--version",
+        r"Ver (\d+)\.(\d+)",
+        (10, 11),
+        debian=("mariadb-server-core", "mariadb-client-core"),
+        whole=True,
+    ),
+    "mkfs.xfs": Tool("xfsprogs", "-V", r"version (\d+)", (5,), debian=("xfsprogs",), whole=True),
     "helm": Tool("kubernetes-helm", "version", r'Version:"v(\d+)\.(\d+)', (3, 14)),
     "minio": Tool(
         "minio-server 2025.01.20.*",
@@ -87,7 +97,9 @@ def install(name, tool):
         shutil.rmtree(leftover, ignore_errors=True)
     remedy = f"run make again, or put {name} {'.'.join(map(str, tool.oldest))} or later on PATH"
     try:
-        if tool.debian:
+        if tool.whole:
+            unpack_whole(tool.debian, prefix, cache)
+        elif tool.debian:
             unpack(name, tool.debian, prefix, cache)
         else:
             asyncio.run(fetch([tool.package], prefix, cache))
@@ -100,11 +112,36 @@ def install(name, tool):
     return program
 
 
-def unpack(name, packages, prefix, cache):
+def own_apt(cache):
     """With package lists of its own, so that it needs no root and changes nothing."""
     (cache / "partial").mkdir(parents=True)
     apt = ["apt-get", "-qq", "-o", f"Dir::State::lists={cache}", "-o", f"Dir::Cache={cache}"]
     subprocess.run([*apt, "update"], capture_output=True)  # one stale source must not stop us
+    return apt
+
+
+def unpack_whole(packages, prefix, cache):
+    """Each program gets a script in bin/ that tells it where its libraries are."""
+    apt, tree = own_apt(cache), prefix / "tree"
+    plan = [*apt, "--simulate", "--no-install-recommends", "install", *packages]
+    lacking = re.findall(r"^Inst (\S+)", subprocess.check_output(plan, text=True), re.MULTILINE)
+    download = [*apt, "download", *{*packages, *lacking}]
+    subprocess.run(download, cwd=cache, check=True, capture_output=True)
+    (prefix / "bin").mkdir(parents=True)
+    for package in cache.glob("*.deb"):
+        subprocess.run(["dpkg", "-x", package, tree], check=True)
+    libraries = ":".join(f"$tree/{path.relative_to(tree)}" for path in tree.glob("**/*-linux-gnu"))
+    for program in (*tree.glob("*bin/*"), *tree.glob("usr/*bin/*")):
+        script = prefix / "bin" / program.name
+        script.write_text(
+            '#!/bin/sh\ntree=$(dirname "$(readlink -f "$0")")/../tree\n'
+            f'LD_LIBRARY_PATH="{libraries}" exec "$tree/{program.relative_to(tree)}" "$@"\n'
+        )
+        script.chmod(0o755)
+
+
+def unpack(name, packages, prefix, cache):
+    apt = own_apt(cache)
     for package in packages:
         if (
             subprocess.run([*apt, "download", package], cwd=cache, capture_output=True).returncode

@@ -24,7 +24,7 @@ class Guard:
     def __init__(self, config: Config, state: StateFolder) -> None:
         self._config = config
         self._state = state
-        self._may_be_empty = False  # until the next commit
+        self.may_be_empty = False  # until the next commit
         self._just_started = True
         self.filesystems = Filesystems.under(config.volumes)
 
@@ -48,8 +48,8 @@ class Guard:
     def _mounts(self) -> dict[str, Key]:
         return {shown(key): key for key in self.filesystems.mounts if not self._is_excluded(key)}
 
-    def _is_excluded(self, key: Key, *, is_dir: bool = True) -> bool:
-        return self._config.excludes.covers(key.partition(b"/")[2], is_dir)
+    def _is_excluded(self, key: Key) -> bool:
+        return self._config.excludes.covers(key.partition(b"/")[2], True)
 
     @property
     def new_mounts(self) -> list[Key]:
@@ -64,7 +64,7 @@ class Guard:
         # It stays refused when files reappear: an app that finds no data makes fresh ones.
         emptied = self._filled(newest) - in_use
         emptied |= {name for name in self._state.record.emptied if not mostly_back(name)}
-        if self._config.allow_empty or self._may_be_empty:
+        if self._config.allow_empty or self.may_be_empty:
             emptied = set()
         if emptied != set(self._state.record.emptied):
             self._state.note(emptied=tuple(sorted(emptied)))
@@ -81,11 +81,11 @@ class Guard:
         if len(found) < len(self._config.volumes):
             self.check_identities()
         self._state.note(volumes=found, mounts=())
-        self._may_be_empty = True
+        self.may_be_empty = True
 
     def settle(self) -> None:
         """The newest commit now holds the volumes as they are."""
-        self._may_be_empty = self._just_started = False
+        self.may_be_empty = self._just_started = False
         if self.new_mounts:
             self._state.note(mounts=tuple(sorted(self._mounts())))
 
@@ -107,9 +107,7 @@ class Guard:
             if volume not in tops:
                 continue
             path = os.fsencode(tops[volume]) + b"/" + relative
-            if self._config.excludes.custom and (
-                os.path.lexists(path) and self._is_excluded(key, is_dir=os.path.isdir(path))
-            ):
+            if self._config.excludes.custom and self._is_excluded(key):
                 cause = "is now excluded"
             elif is_below(key, mounts):
                 cause = "is hidden by a mount"

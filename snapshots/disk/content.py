@@ -9,8 +9,10 @@ import xxhash
 
 from snapshots.disk.filesystems import Filesystems
 from snapshots.disk.scan import Entry, Key
-from snapshots.disk.writers import ASYNC_DIRECT, LANDS_WITHIN_NS, MAPPED, Handle, Writers
+from snapshots.disk.writers import ASYNC_DIRECT, LANDS_WITHIN_NS, MAPPED, PROTECTED, Handle, Writers
 from snapshots.errors import unreadable
+
+_WRITTEN_BACK_WITHIN_NS = 60 * 10**9  # twice what Linux allows a dirty page by default
 
 
 def held_files(
@@ -31,10 +33,12 @@ def unstamped_files(entries: Mapping[Key, Entry], filesystems: Filesystems) -> s
     """Those that a process could now change and leave their stat as it is."""
     (writers := Writers()).scan()
     landing_since_ns = time.time_ns() - LANDS_WITHIN_NS
+    dirty_since_ns = time.time_ns() - _WRITTEN_BACK_WITHIN_NS
     return {
         key
         for key, _, how in held_files(writers, entries, filesystems)
         if how & MAPPED
+        or (how & PROTECTED and entries[key].ctime_ns > dirty_since_ns)
         or not filesystems.stamps_stores(key)
         or (how & ASYNC_DIRECT and entries[key].ctime_ns > landing_since_ns)
     }

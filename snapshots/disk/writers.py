@@ -18,6 +18,7 @@ from snapshots import linux
 OPEN = 1  # a write moves its timestamps, if its file system stamps stores
 MAPPED = 2  # a store may move no timestamp
 ASYNC_DIRECT = 4  # a write may land long after it moved the timestamps
+PROTECTED = 8  # mapped read-only, for now. After mprotect, a store to a dirty page moves none
 LANDS_WITHIN_NS = 30 * 10**9  # Linux gives up on a disk's request after this long
 
 _SHARED = re.compile(rb"^0*(\w+)-0*(\w+) .(.).s \w+ (\w+):(\w+) (\d+) +(/.*)", re.MULTILINE)
@@ -190,7 +191,8 @@ def _mapped_files(pid: int, process: _Process) -> None:
             continue
         if write == b"w" or _may_become_writable(b"/proc/%d/map_files/%s-%s" % (pid, start, end)):
             handle = Handle(os.makedev(int(major, 16), int(minor, 16)), int(inode), path)
-            process.holds[handle] = MAPPED if write == b"w" else process.holds.get(handle, OPEN)
+            how = MAPPED if write == b"w" else PROTECTED
+            process.holds[handle] = process.holds.get(handle, 0) | how
 
 
 def _may_become_writable(mapping: bytes) -> bool:

@@ -16,7 +16,7 @@ from snapshots import linux
 from snapshots.disk import inotify
 from snapshots.disk.inotify import Events, Inotify
 from snapshots.disk.scan import Key
-from snapshots.disk.writers import ASYNC_DIRECT, MAPPED
+from snapshots.disk.writers import ASYNC_DIRECT, MAPPED, PROTECTED
 from snapshots.errors import FileError
 from snapshots.native import records
 from snapshots.native.chunker import Chunker
@@ -331,6 +331,7 @@ class Cut:
         if look.donors or self._write_back(look.differing):
             return
         self._check_room(look.differing)
+        held = self._held.keys
 
         def is_new(key: Key) -> bool:
             folder, _, name = key.rpartition(b"/")
@@ -345,7 +346,7 @@ class Cut:
         new = [
             key
             for key, size in look.differing.items()
-            if size <= SMALL_FILE and key not in look.kinds and is_new(key)
+            if size <= SMALL_FILE and key not in look.kinds and key not in held and is_new(key)
         ]
         sink.add_files(seed, ((key, path(key), look.differing[key]) for key in new), take)
         self._held.forget_strangers(new, draft)
@@ -372,6 +373,7 @@ class Cut:
         if draft.children(key.rpartition(b"/")[0]) is None:
             return
         old, path = draft.get(key), disk.path(key)
+        write_back |= self._needs_write_back(key) and not (self._paused or self._held.blind)
         chunker.resend = self._resent is not None and key not in self._resent
         for _ in range(_TRIES_AT_A_FILE):  # it may be replaced by an entry of another type
             if (found := disk.stat(key)) is None or stat.S_ISDIR(found.st_mode):
@@ -394,6 +396,10 @@ class Cut:
                 return
         self._again[key] = inotify.TOUCHED
 
+    def _needs_write_back(self, key: Key) -> bool:
+        """Databases often map their file read-only. This costs less than always comparing it."""
+        return self._held.blind or self._held.keys.get(key, 0) & (PROTECTED | MAPPED) == PROTECTED
+
     def _is_only_moved(self, key: Key, look: Look, donor: Record, signed: bytes) -> bool:
         """Its folder was renamed, and nothing else can have happened to it."""
         sure = records.inode(signed) in look.sure_donors and key not in self._held.keys
@@ -405,7 +411,8 @@ class Cut:
         grew = in_place and records.looks(old or b"") != records.looks(record)
         written = flags & (inotify.MODIFIED | inotify.CREATED) or grew
         unclosed = bool(written) and not flags & inotify.CLOSED and record != old
-        doubted = held.note_read(key, record, unclosed=unclosed) or (held.blind and self._paused)
+        doubted = held.note_read(key, record, unclosed=unclosed)
+        doubted |= self._paused and self._needs_write_back(key)  # a pause has no time for one
         (self.doubted.add if doubted else self.doubted.discard)(key)
         self._largest = max(self._largest, (len(record), key))
         if self._resent is not None:

@@ -157,11 +157,6 @@ def _to_xattr(name: bytes, value: bytes) -> _Xattr:
     return _Xattr(text, value, None if text.encode() == name else name)
 
 
-def has_other_names(record: bytes) -> bool:
-    """Symlinks, FIFOs and devices can have hard links too."""
-    return int.from_bytes(record[12:16], "little") > 1 and not records.is_folder(record)
-
-
 def link_group(record: bytes) -> bytes:
     """The same for all names of a file. A file list can hold the inodes of several disks, so the
     number alone could join strangers.

@@ -77,6 +77,11 @@ def is_linked(record: Record) -> bool:
     return record[1] >> 4 == _FILE and int.from_bytes(record[12:16], "little") > 1
 
 
+def has_other_names(record: Record) -> bool:
+    """Symlinks, FIFOs and devices can have hard links too."""
+    return int.from_bytes(record[12:16], "little") > 1 and not is_folder(record)
+
+
 def inode(record: Record) -> bytes:
     return bytes(record[16:24])
 

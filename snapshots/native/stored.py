@@ -66,7 +66,7 @@ def load(transaction: Transaction, chain: Journal, check: Callable[[], None]) ->
     reusable = {
         k: (folders[k], ids[k])
         for k in ids
-        if not any(map(nodes.has_other_names, folders[k].values()))
+        if not any(map(records.has_other_names, folders[k].values()))
     }
     tree = Tree(folders)
     replay(transaction, tree, chain.entries)

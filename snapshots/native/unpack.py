@@ -212,7 +212,7 @@ class _Unpacking:
         self.differences.add(self._path(key), kind, f"was left out: {cause}")
 
     def _plan(self, files: Filling, folder: Key, name: bytes, record: bytes) -> None:
-        if nodes.has_other_names(record):
+        if records.has_other_names(record):
             key, group = join(folder, name), (folder.partition(b"/")[0], nodes.link_group(record))
             if (first := self._first_names.setdefault(group, key)) != key:
                 self._other_names.setdefault(first, []).append(key)

@@ -185,7 +185,7 @@ class Look:
         self.differing[key] = min(found.st_size, found.st_blocks * 512)
         if not stat.S_ISREG(found.st_mode):
             self.kinds[key] = stat.S_IFMT(found.st_mode)
-        elif found.st_nlink > 1:
+        if found.st_nlink > 1:
             self._linked.add(records.inode(signed))
         if old is not None and records.inode(old) != records.inode(signed):
             self._leave(key, old)
@@ -205,8 +205,8 @@ class Look:
             self.donors[inode := records.inode(record)] = record
             if key not in self._doubted:
                 self.sure_donors.add(inode)
-            if records.is_linked(record):
-                self._linked.add(inode)
+        if records.has_other_names(record):
+            self._linked.add(records.inode(record))
 
     def _follow_links(self) -> None:
         """A change raises an event for one name only, and a restore must get all of them alike."""
@@ -214,9 +214,10 @@ class Look:
             return
         for folder, children in list(self._draft.folders()):
             for name, record in list(children.items()):
-                if bytes(record[16:24]) in self._linked and records.is_file(record):
+                if bytes(record[16:24]) in self._linked and not records.is_folder(record):
                     key = join(folder, name)
-                    self.donors.setdefault(records.inode(record), record)
+                    if records.is_file(record):
+                        self.donors.setdefault(records.inode(record), record)
                     self._examine(key, 0)
                     if key not in self.differing and self._draft.get(key):
                         self.suspects.add(key)

@@ -29,9 +29,9 @@ class App:
     share: float = 1  # of the usual number of snapshots
 
 
-def shell(script, folder):
+def shell(script, folder, timeout_s=120):
     command = [*NOBODY, "bash", "-ec", script]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=timeout_s)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
 
@@ -211,6 +211,57 @@ def judge_gitea(folder):
     assert 0 < issues <= files <= issues + 1
 
 
+def mariadb(script):
+    return beside("mariadbd", f"{MARIADB_TOOLS}\n{script}")
+
+
+# A buffer pool far smaller than the table, so that pages are written all the time.
+MARIADB_TOOLS = """
+socket=$(dirname $PWD)/socket; data=$PWD/db
+ask() { mariadb --no-defaults -S $socket -u root -N "$@"; }
+serve() {
+  mariadbd --no-defaults --datadir=$data --socket=$socket --skip-networking --skip-grant-tables \\
+    --tmpdir=$(dirname $PWD) --pid-file=$socket.pid "$@" >&2 & server=$!
+  until ask -e 'do 0' 2>&-; do kill -0 $server; sleep 0.05; done
+}
+"""
+MARIADB_BANK = """
+base=$(dirname $(readlink -f $(which mariadbd)))/..; [ -d $base/tree ] && base=$base/tree/usr
+mariadb-install-db --no-defaults --basedir=$base --datadir=$data --skip-test-db >&2
+serve %s
+ask <<'END'
+create database bank; use bank;
+create table accounts (id int primary key, balance bigint, note varbinary(500), key (balance));
+create table ticks (n int primary key);
+insert into accounts select seq, 0, random_bytes(500) from seq_0_to_39999;
+delimiter //
+create procedure transfer() loop
+  set @amount = floor(rand() * 1000), @a = floor(rand() * 40000), @b = floor(rand() * 40000);
+  start transaction;
+  update accounts set balance = balance + @amount, note = random_bytes(500) where id = @a;
+  update accounts set balance = balance - @amount, note = random_bytes(500) where id = @b;
+  commit;
+end loop//
+END
+"""
+MARIADB_LOAD = "touch ../ready; ask bank -e 'call transfer()'"
+WITH_AIO = "--innodb-use-native-aio=1 --innodb-linux-aio=aio --innodb-buffer-pool-size=8M"
+WITH_IO_URING = WITH_AIO.replace("aio=aio", "aio=io_uring")
+JUDGE_MARIADB = """
+serve; trap 'kill -9 $server' EXIT
+ask bank -e 'check table accounts extended; select count(*), sum(balance) from accounts'
+"""
+
+
+def judge_mariadb(folder):
+    said = shell(mariadb(JUDGE_MARIADB), folder).split()
+    assert said == ["bank.accounts", "check", "status", "OK", "40000", "0"], said
+
+
+def busy_mariadb(options):
+    return App(mariadb(MARIADB_BANK % options + MARIADB_LOAD), judge_mariadb)
+
+
 APPS = {
     "sqlite-wal": App(python(BANK % "wal"), judge_bank),
     "sqlite-rollback": App(python(BANK % "delete"), judge_bank),
@@ -218,5 +269,8 @@ APPS = {
     "git": App(PUSHES, judge_git),
     "redis": App(beside("redis-server", REDIS), judge_redis),
     "postgresql": App(postgresql(PGBENCH), judge_postgresql, ("db", "wal")),
+    "mariadb": busy_mariadb(""),
+    "mariadb-aio": busy_mariadb(WITH_AIO),
+    "mariadb-io_uring": busy_mariadb(WITH_IO_URING),
     "gitea": App(GITEA, judge_gitea, share=0.3),
 }

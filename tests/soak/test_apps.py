@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from backends.clock import Clock
-from sidecar.control import ask_flush
+from sidecar.control import ask_flush, ask_status
 from tests.e2e.conftest import on
 from tests.soak.apps import APPS, NOBODY
 from tests.support.waiting import until
@@ -26,12 +26,15 @@ def verdicts(site, name, **settings):
         pod.settings["volumes"] = ",".join(f"{v}={pod.data}/{v}" for v in app.volumes)
     running = pod.start("run", "--", "bash", "-ec", f"cd {pod.data}\n{app.load}").until_ready()
     until(lambda: (pod.home / "ready").exists() or running.popen.poll(), "the load")
-    previous = None
+    previous = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
     while True:
         assert running.popen.poll() is None, running.stderr[-2000:]
-        commit = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
-        assert commit != previous, "the load has stopped"
-        copy, previous = pod.export(), commit
+        if settings.get("window"):  # unasked, since a flush's scan could hide a missed write
+            commit = until(lambda: (c := ask_status(pod.state).commit) != previous and c)  # noqa: B023
+        else:
+            commit = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
+            assert commit != previous, "the load has stopped"
+        copy, previous = pod.export("--at", commit.id), commit
         try:
             app.judge(copy)
             yield commit.consistency, None
@@ -43,7 +46,10 @@ def verdicts(site, name, **settings):
 @on("file")
 @pytest.mark.parametrize("name", APPS if FULL else ["sqlite-wal", "lmdb", "git"])
 def test_no_snapshot_is_torn(site, name):
-    labels, found = Counter(), verdicts(site, name, consistency="strict", store_timeout="5m")
+    settings = {"consistency": "strict", "store_timeout": "5m"}
+    if name.startswith("mariadb"):
+        settings = {"window": "4s"}
+    labels, found = Counter(), verdicts(site, name, **settings)
     for _ in range(math.ceil(SNAPSHOTS * APPS[name].share)):
         label, error = next(found)
         assert error is None

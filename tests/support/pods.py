@@ -195,6 +195,12 @@ class Site:
     def pod(self, owner, **settings):
         return Pod(self, owner, settings)
 
+    def patch(self, code):
+        """Have each process from now on run this first, to stage what cannot be had otherwise."""
+        program = self.folder / "patched.py"
+        program.write_text(f"{code}\nimport runpy; runpy.run_path({self.program[-1]!r})")
+        self.program = [*self.program[:-1], str(program)]
+
     def seed(self, files, **settings):
         """A released history whose newest commit holds `files`."""
         pod = self.pod("seed", **settings).write(files)

@@ -7,6 +7,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from email.message import Message
@@ -258,4 +259,19 @@ class FaultProxy(Proxy):
                 return reply
             case "cut_upload":
                 return self.forward(request, cut=True)
+        return self.forward(request)
+
+
+class SlowProxy(Proxy):
+    """Uploads share a link of so many bytes a second."""
+
+    def __init__(self, upstream_endpoint, rate):
+        super().__init__(upstream_endpoint)
+        self.rate = rate
+        self._link = threading.Lock()
+
+    def answer(self, request):
+        for _ in range(len(request.body) >> 16):
+            with self._link:
+                time.sleep((1 << 16) / self.rate)
         return self.forward(request)
