@@ -217,7 +217,7 @@ def mariadb(script):
 
 # A buffer pool far smaller than the table, so that pages are written all the time.
 MARIADB_TOOLS = """
-socket=$(dirname $PWD)/socket; data=$PWD/db
+socket=$PWD.socket; data=$PWD/db
 ask() { mariadb --no-defaults -S $socket -u root -N "$@"; }
 serve() {
   mariadbd --no-defaults --datadir=$data --socket=$socket --skip-networking --skip-grant-tables \\
