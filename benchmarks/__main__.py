@@ -1,10 +1,10 @@
-"""python -m benchmarks [speed] [slow] [load] [pauses] [scale]: see docs/performance.md."""
+"""python -m benchmarks [speed] [slow] [load] [pauses] [strain] [scale]: see docs/performance.md."""
 
 import sys
 from pathlib import Path
 from statistics import mean
 
-from benchmarks import load, pauses, speed
+from benchmarks import load, pauses, speed, strain
 from benchmarks.chart import draw
 from benchmarks.tables import heading, row
 from tests.conftest import pytest_configure as keep_off_real_accounts
@@ -109,6 +109,18 @@ def cost_to_apps():
         )
 
 
+def under_strain():
+    heading("Idle, with 1,000 files of 350 MiB held open", "`WINDOW=30s`", "`WINDOW=1s`")
+    for kind in ("plain", "ring", "hidden"):
+        row(kind, *(f"{strain.idle_with_files_held(w, kind):.2f}%" for w in ("30s", "1s")))
+    heading("A log at 20 MB/s on an 8 MB/s link", "Instant fixed after", "Landed after")
+    for number, times in enumerate(strain.log_on_a_slow_link(), 1):
+        row(f"Commit {number}", *(f"{seconds:.1f} s" for seconds in times))
+    heading("Sparse file", "Flush", "Restore", "Peak memory")
+    flush, restore, peak = strain.terabyte_of_holes()
+    row("1 TB, with 8 bytes in it", f"{flush:.2f} s", f"{restore:.2f} s", f"{peak:.0f} MiB")
+
+
 def at_scale():
     sizes(
         (shape, speed.measure(shape, peer=False))
@@ -121,6 +133,7 @@ PARTS = {
     "slow": lambda: beside_restic(True),
     "load": under_load,
     "pauses": cost_to_apps,
+    "strain": under_strain,
     "scale": at_scale,
 }
 

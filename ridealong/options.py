@@ -50,7 +50,7 @@ PROTECTION = (
     Option("owner", "ID", "This incarnation, such as the pod's UID. Made once if not set."),
     Option("lease_ttl", "TIME", "How long a silent owner keeps the volume.", "60s"),
     Option("wait", "TIME", "How long restore waits for another owner.", "10m"),
-    Option("stop_timeout", "TIME", "How long the last save retries a store that is down.", "30s"),
+    Option("stop_timeout", "TIME", "How long a stop waits for the app and for the store.", "30s"),
     Option("on_empty", "start|fail", "What to do if the name has no history.", "start"),
     Option(
         "on_unknown_data",

@@ -43,6 +43,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} may have outgrown the memory that its restore is allowed"
+      - alert: RidealongSidecarImpaired
+        expr: ridealong_condition_since_seconds{type=~"slow_pause|state_unwritable|sidecar_broken"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} reports {{ $labels.type }}"
       - alert: RidealongHistoryDamaged
         expr: ridealong_last_verify_success == 0
         for: 30m

@@ -21,10 +21,11 @@ STATE = (
 )
 
 
-def start(space, user="", **settings):
+def start(space, user="", grace_s=30, **settings):
     reader = [{"name": "data", "mountPath": "/data", "readOnly": True}]
     apps = [container(BUSY), container(BYSTANDER, "reader", volumeMounts=reader)]
     more = {"securityContext": {}} if user == "root" else {}
+    more["terminationGracePeriodSeconds"] = grace_s
     space.protect(stateful_set("app", settings=settings, containers=apps, **more))
     return space.ready("app-0")
 
@@ -64,3 +65,35 @@ def test_a_restarted_container_resumes_the_app_that_its_forerunner_held(space):
             "a restart",
         )
         until(lambda: pod.run("cat /data/a", "reader") != held_at, "the app to be resumed")
+
+
+@pytest.mark.parametrize("user", ["its own user", "root"])
+def test_the_app_is_resumed_even_if_no_container_is_restarted(space, user):
+    """In a pod that is being deleted, it could otherwise not act on its SIGTERM."""
+    pod = start(space, user, grace_s=3000, window="2s", **{"on-breach": "pause"})
+    task = pod.container("ridealong")["containerID"].partition("://")[2]
+
+    def state(name):
+        found = space.get("pod", "app-0")
+        ours = found and found["metadata"]["uid"] == pod.uid
+        return Pod(found).container(name)["state"] if ours else {}
+
+    with kube.store_down():
+        until(lambda: pod.status()["at_risk_s"] > 4, "a breach")
+        assert pod.run(STATE, "reader") == "T\n"
+        pod.delete()
+        until(lambda: "running" not in state("reader"), "the deletion to begin")
+        assert "running" in state("app")
+        hosts.run_on(
+            pod.node, "ctr", "--namespace=k8s.io", "tasks", "kill", "-a", "-s", "KILL", task
+        )
+        until(lambda: "running" not in state("app"), "the app to end")
+
+
+def test_a_sidecar_that_is_stopped_before_its_app_waits_for_it(space):
+    pod = start(space, window="1h", **{"stop-timeout": "10s"})
+    task = pod.container("ridealong")["containerID"].partition("://")[2]
+    hosts.run_on(pod.node, "ctr", "--namespace=k8s.io", "tasks", "kill", "-s", "TERM", task)
+    until(lambda: Pod(space.get("pod", "app-0")).container("ridealong")["restartCount"], "its end")
+    log = space.kubectl("logs", "app-0", "-c", "ridealong", "--previous")
+    assert ("The app still runs" in log, "Stopped uncleanly" in log) == (True, True)

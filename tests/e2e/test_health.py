@@ -142,6 +142,7 @@ TROUBLES = [
     ({"ridealong_condition_since_seconds volume_read_only": "1+0x400"}, ["VolumeFailing"]),
     ({"ridealong_condition_since_seconds volume_low_inodes": "1+0x400"}, ["VolumeNearlyFull"]),
     ({"ridealong_condition_since_seconds low_memory_limit": "1+0x400"}, ["MemoryLimitLow"]),
+    ({"ridealong_condition_since_seconds slow_pause": "1+0x400"}, ["SidecarImpaired"]),
     ({"ridealong_condition_since_seconds fuzzy": "1+0x400"}, []),
     ({"ridealong_last_verify_success": "0+0x400"}, ["HistoryDamaged"]),
     ({"ridealong_last_gc_timestamp_seconds": "-99999+0x400"}, ["GcFailing"]),
