@@ -1,8 +1,13 @@
 """Looking for writes that raise no event, between saves."""
 
 from collections.abc import Callable
+from functools import partial
 
 from backends.clock import Clock
+from sidecar import schedule
+from snapshots.engine import Engine
+
+_RECENT_S = 30.0
 
 
 class Check:
@@ -33,3 +38,49 @@ class Check:
     def covered(self, began: float) -> None:
         """A survey that began then has looked at all that this would."""
         self.clear_at = self._ended_at = began
+
+
+class SilentWrites:
+    """The checks of held and of mapped files, while everything is thought to be saved."""
+
+    def __init__(self, clock: Clock, engine: Engine, window_s: float) -> None:
+        self._clock = clock
+        self._engine = engine
+        self._held = Check(
+            clock,
+            engine.held_files_changed,
+            lambda took_s: schedule.held_check_delay_s(window_s, took_s, self.recent),
+        )
+        self._mapped = Check(
+            clock, engine.mapped_files_changed, partial(schedule.mapped_check_delay_s, window_s)
+        )
+        self._found_at = float("-inf")
+        self.suspected = False  # a check found something, and no survey has followed
+
+    @property
+    def recent(self) -> bool:
+        return self._clock.monotonic() - self._found_at < _RECENT_S
+
+    @property
+    def _checks(self) -> list[Check]:
+        return [self._held, self._mapped] if self._engine.has_mappings else [self._held]
+
+    @property
+    def due_at(self) -> float:
+        return min(check.due_at for check in self._checks)
+
+    def check(self) -> float | None:
+        """Runs those that are due. Returns when there had been no such write, if they can tell."""
+        now, checks = self._clock.monotonic(), self._checks
+        self.suspected = any(check.run() for check in checks if check.due_at <= now)
+        sure = self._engine.watching and self._engine.sees_writers
+        return min(check.clear_at for check in checks) if sure else None
+
+    def surveyed(self, *, unsaved: bool) -> None:
+        if unsaved and self.suspected:
+            self._found_at = self._clock.monotonic()
+        self.suspected = False
+
+    def covered(self, instant: float) -> None:
+        self._held.covered(instant)
+        self._mapped.covered(instant)

@@ -24,7 +24,6 @@ from snapshots.pausing import CannotPause
 log = logging.getLogger(__name__)
 
 _AT_REST = (b"T", b"t", b"Z", b"X")
-_GUARD_MARGIN_S = 1.0
 _REST = 10  # times as long as a pause that was wasted, or was long
 _HOPELESS = 3  # times the longest pause allowed, since a pass is slower beside a running app
 
@@ -124,8 +123,8 @@ class Freezer:
                 raise CannotPause
             hopeless = self._expected[1] > _HOPELESS * self._long_pause_s
             self._limit_s = self._max_pause_s if hopeless else self._long_pause_s
-            self._prepare(0 if self.held else self._limit_s + _GUARD_MARGIN_S)
-            began = self._clock.monotonic()
+            # The guard keeps the limit even if we are in a call that cannot be interrupted.
+            began = self._prepare(0 if self.held else self._limit_s)
             self._deadline = began + (float("inf") if self.held else self._limit_s)
             try:
                 self._stop_all(began + self._limit_s)
@@ -190,15 +189,18 @@ class Freezer:
         if self._guard:
             self._guard.communicate()
 
-    def _prepare(self, patience_s: float) -> None:
+    def _prepare(self, patience_s: float) -> float:
+        """Returns a moment just before the guard began to count."""
         if reason := hindrance(self._finder):
             self.give_up(reason)
         try:
             if self._guard is None or self._guard.poll() is not None:
                 self._guard = _start_guard(self._record)
+            began = self._clock.monotonic()
             self._tell_guard(patience_s)
         except OSError as error:
             self.give_up(f"its guard process does not run ({error})")
+        return began
 
     def _tell_guard(self, patience_s: float) -> None:
         if self._guard and self._guard.stdin:

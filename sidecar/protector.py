@@ -25,6 +25,7 @@ from sidecar.maintenance import Maintenance, Schedule
 from sidecar.metrics import Metrics
 from sidecar.pace import Pace
 from sidecar.processes import Finder, is_running
+from sidecar.renewal import Renewal
 from sidecar.requests import Requests
 from sidecar.status import State, Status, from_head
 from sidecar.tenure import Tenure, require_restored
@@ -42,8 +43,7 @@ from snapshots.errors import (
     VolumeChanged,
     from_os_error,
 )
-from snapshots.head import REPORT_WHEN_BEHIND_S, CommitRef
-from snapshots.lease import RENEWALS_PER_TTL
+from snapshots.head import CommitRef
 from snapshots.progress import Progress
 from snapshots.remote import Remote
 
@@ -263,27 +263,20 @@ class Protector:
             start("hold", partial(hold_when_behind, *held, self._conditions, self._let_go))
 
     def _heartbeat(self, ended: threading.Event) -> None:
-        period_s, at_risk_s = self._config.lease_ttl_s / RENEWALS_PER_TTL, 0.0
-        while not ended.wait(min(0.25 if at_risk_s else 1.0, period_s / 2)):
+        config, at_risk_s = self._config, 0.0
+        renewal = Renewal(
+            config.lease_ttl_s, self._clock, self._tenure, self._conditions, self._tracker.report
+        )
+        while not ended.wait(min(0.25 if at_risk_s else 1.0, renewal.period_s / 2)):
             at_risk_s = self._check_window()
             self._health.notice_a_hang()
             self.liveness.problem()
             self._tracker.mend_state_folder()
-            lease = self._tenure.lease
-            if not lease or not self._tenure.history or lease.fenced or lease.head.lease.released:
-                continue
-            news = lease.head.conditions.keys() != {c.type for c in self._conditions.all()}
-            # The window no longer bounds the loss, so a successor needs our last sign to be recent.
-            writing = not self._failures or self._exposure.touched_at > lease.renewed_at
-            behind = at_risk_s > self._config.window_s and writing
-            due_s = min(period_s, REPORT_WHEN_BEHIND_S) if behind else period_s
-            if news or self._clock.monotonic() - lease.renewed_at >= due_s:
-                try:
-                    lease.update(self._tracker.report, patience_s=0)
-                    self._conditions.clear("lease")
-                except RidealongError as error:
-                    self._conditions.fail("lease", error)
-                    self._wake.set()
+            # A sidecar that fails for days beside an idle app need not say so every second.
+            written_at = self._exposure.touched_at if self._failures else self._clock.monotonic()
+            behind = at_risk_s > config.window_s
+            if not renewal.renew_if_due(behind_until=written_at if behind else None):
+                self._wake.set()
 
     def _take_requests(self) -> None:
         if self._flushes.take():

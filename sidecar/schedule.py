@@ -21,7 +21,8 @@ def glance_delay_s(window_s: float, glance_s: float, unsaved: bool) -> float:
 
 def held_check_delay_s(window_s: float, check_s: float, silent_writer: bool) -> float:
     """An app that has just written with no event is not idle, and is worth more CPU."""
-    return max(min(window_s / 4, 1.0), (4 if silent_writer else _SCAN_REST) * check_s)
+    idle_s = 0 if silent_writer else min(_SCAN_REST * check_s, max(window_s / 2, 10.0))
+    return max(min(window_s / 4, 1.0), 4 * check_s, idle_s)
 
 
 def mapped_check_delay_s(window_s: float, check_s: float) -> float:
@@ -35,6 +36,6 @@ def retry_delay_s(window_s: float, failures: int) -> float:
 def may_fall_back(window_s: float, at_risk_s: float) -> bool:
     """Whether a crash after this fuzzy commit may go back to the consistent one before it.
 
-    Going back loses `at_risk_s` as the commit lands, and the next one is half a window away.
+    Going back loses `at_risk_s` as the commit lands, and more until the next one does.
     """
-    return at_risk_s <= window_s / 2
+    return at_risk_s <= window_s * 3 / 4

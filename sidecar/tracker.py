@@ -5,14 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial
 
 from msgspec.structs import replace
 
 from backends.clock import Clock
 from backends.errors import RidealongError
 from sidecar import schedule
-from sidecar.checks import Check
+from sidecar.checks import Check, SilentWrites
 from sidecar.conditions import Conditions
 from sidecar.exposure import Exposure
 from sidecar.freezer import Freezer
@@ -33,7 +32,6 @@ from snapshots.lease import Lease
 log = logging.getLogger(__name__)
 
 _SWEEP_SLICE_S = 0.02
-_SILENT_WRITER_S = 30.0  # for how long an app counts as one, after a write with no event
 _AT_REST_S = 1.0
 
 
@@ -77,16 +75,7 @@ class Tracker:
             self._sweep_and_guard,
             lambda took_s: schedule.glance_delay_s(window_s, took_s, self._unsaved),
         )
-        self._held = Check(
-            clock,
-            engine.held_files_changed,
-            lambda took_s: schedule.held_check_delay_s(window_s, took_s, self._has_silent_writer),
-        )
-        self._mapped = Check(
-            clock, engine.mapped_files_changed, partial(schedule.mapped_check_delay_s, window_s)
-        )
-        self._suspicious = False  # a check found something, and no survey has followed
-        self._silent_write_at = float("-inf")
+        self._silent = SilentWrites(clock, engine, window_s)
         self._glances_empty = 0
         self._sweep: Iterator[int] | None = None
         self._thorough_next = True
@@ -105,10 +94,6 @@ class Tracker:
         return self.exposure.unsaved_since is not None
 
     @property
-    def _has_silent_writer(self) -> bool:
-        return self._clock.monotonic() - self._silent_write_at < _SILENT_WRITER_S
-
-    @property
     def save_s(self) -> float:
         return max(self._save_times_s)
 
@@ -120,30 +105,22 @@ class Tracker:
             # After a long pause, a fuzzy commit would only hide the consistent one. So it waits
             # until the app may be paused again, or has come to rest.
             rested_at = self._freezer.rested_at
-            if not self._has_silent_writer:
+            if not self._silent.recent:
                 rested_at = min(rested_at, self.exposure.touched_at + _AT_REST_S)
             return max(rested_at, since + schedule.save_delay_s(window_s, self.save_s))
-        if self._suspicious:
+        if self._silent.suspected:
             return 0.0
         trusted = self._engine.watching
         return self._scanned_at + schedule.scan_delay_s(window_s, self._scan_s, trusted)
 
-    def _silent_checks(self) -> list[Check]:
-        return [self._held, self._mapped] if self._engine.has_mappings else [self._held]
-
     def glance_at(self) -> float:
-        checks = [self._glance, *(() if self._unsaved else self._silent_checks())]
-        return min(check.due_at for check in checks)
+        return min(self._glance.due_at, float("inf") if self._unsaved else self._silent.due_at)
 
     def glance(self) -> None:
         """The checks that cannot wait for the next scan, and need none."""
-        now = self._clock.monotonic()
-        if not self._unsaved:
-            checks = self._silent_checks()
-            self._suspicious = any(check.run() for check in checks if check.due_at <= now)
-            if self._engine.watching:
-                self.exposure.verified(min(check.clear_at for check in checks))
-        if self._glance.due_at <= now:
+        if not self._unsaved and (clear_at := self._silent.check()):
+            self.exposure.verified(clear_at)
+        if self._glance.due_at <= self._clock.monotonic():
             self._glance.run()
 
     def _sweep_and_guard(self) -> bool:
@@ -225,9 +202,7 @@ class Tracker:
         began, self._glances_empty = self._clock.monotonic(), 0
         unsaved = self._engine.survey(history, lease, thorough=thorough, folder_times=folder_times)
         self.watch()
-        if unsaved and self._suspicious:
-            self._silent_write_at = began
-        self._suspicious = False
+        self._silent.surveyed(unsaved=unsaved)
         self._scanned_at = self._clock.monotonic()
         self._scan_s = self._scanned_at - began
         self._on_look()
@@ -237,13 +212,12 @@ class Tracker:
 
     def _settle(self, instant: float, *, fuzzy: bool, passed_over: bool) -> None:
         self.exposure.settle(instant, still_moving=fuzzy, passed_over=passed_over)
-        for check in (self._held, self._mapped):
-            check.covered(instant)
+        self._silent.covered(instant)
 
     def poll(self) -> None:
         """Check that the silence of the watcher is true. The store is not asked."""
         history, lease, trusted = self._tenure.history, self._tenure.lease, self._engine.watching
-        expected = self._suspicious or self._engine.has_mappings
+        expected = self._silent.suspected or self._engine.has_mappings
         assert history and lease
         _, unsaved = self._survey(history, lease, thorough=True, folder_times=self._folder_times)
         self._thorough_next = unsaved

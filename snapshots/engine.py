@@ -59,6 +59,10 @@ class Engine(Protocol):
         """Every folder is watched, so only a file that is held open can change in silence."""
 
     @property
+    def sees_writers(self) -> bool:
+        """Whether the checks of held and mapped files would find any write that raised no event."""
+
+    @property
     def has_mappings(self) -> bool: ...
 
     def watch(self) -> None: ...

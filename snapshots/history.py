@@ -33,6 +33,22 @@ _READERS_S = 600.0  # an export may still be reading what a checkpoint has repla
 _LATE = "An earlier commit landed late, so this one must be redone."
 
 
+class _WakefulLock:
+    """Reentrant. A long save may hold it for hours, and a waiter that never woke would be taken
+    for stuck.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(timeout=1):
+            pass
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class History:
     """Threads may share it. One that will change the catalog holds `lock` from reading it, and
     `appending` is held from a journal object's upload to its swap.
@@ -43,7 +59,7 @@ class History:
         self.id = history_id
         self.keyring = keyring
         self.root = remote.layout.repository(history_id)
-        self.lock = threading.RLock()
+        self.lock = _WakefulLock()
         self.appending = threading.Lock()
         self._cache_lock = threading.RLock()
         self._entries: dict[str, Entry] = {}

@@ -19,7 +19,7 @@ class _Measure:
 
 
 _ENTRIES = _Measure("entries", lambda volume: volume.entries, 1, 4)
-_BYTES = _Measure("bytes", lambda volume: volume.data_bytes, 16 << 10, 16 << 10)
+_BYTES = _Measure("bytes", lambda volume: volume.data_bytes, 64 << 10, 16 << 10)
 
 
 @dataclass(frozen=True)

@@ -29,19 +29,21 @@ def held_files(
                 yield key, handle, how
 
 
-def unstamped_files(entries: Mapping[Key, Entry], filesystems: Filesystems) -> set[Key]:
-    """Those that a process could now change and leave their stat as it is."""
+def scan_held(entries: Mapping[Key, Entry], filesystems: Filesystems) -> tuple[set[Key], set[Key]]:
+    """Those that could now change and keep their stat, and all that are held."""
     (writers := Writers()).scan()
     landing_since_ns = time.time_ns() - LANDS_WITHIN_NS
     dirty_since_ns = time.time_ns() - _WRITTEN_BACK_WITHIN_NS
-    return {
+    held = list(held_files(writers, entries, filesystems))
+    unstamped = {
         key
-        for key, _, how in held_files(writers, entries, filesystems)
+        for key, _, how in held
         if how & MAPPED
         or (how & PROTECTED and entries[key].ctime_ns > dirty_since_ns)
         or not filesystems.stamps_stores(key)
         or (how & ASYNC_DIRECT and entries[key].ctime_ns > landing_since_ns)
     }
+    return unstamped, {key for key, _, _ in held}
 
 
 def digest(path: bytes) -> bytes:

@@ -47,12 +47,17 @@ def spawn_daemon(name: str, work: Callable[[], object]) -> None:
 class Events:
     keys: dict[Key, int] = field(default_factory=dict)
     lost: bool = False  # so only a scan of everything can say what changed
+    origins: dict[Key, Key] = field(default_factory=dict)  # of what was renamed, by its name now
 
     def add(self, later: "Events") -> None:
+        origins = {now: self.origins.get(was, was) for now, was in later.origins.items()}
         for key, flags in later.keys.items():
+            if flags & (MOVED | DELETED):
+                self.origins.pop(key, None)
             earlier = self.keys.get(key, 0)
             self.keys[key] = flags | (earlier & ~CLOSED if flags & MODIFIED else earlier)
         self.lost |= later.lost
+        self.origins |= origins
 
 
 class Inotify:
@@ -68,6 +73,7 @@ class Inotify:
         self._events = Events()
         self._folders: dict[int, Key] = {}
         self._watches: dict[Key, int] = {}
+        self._leaving: tuple[int, Key] | None = None  # half of a rename, which ended the last read
         self._closed = threading.Event()
         self._fd = -1
         self.problem: str | None = None
@@ -156,27 +162,52 @@ class Inotify:
 
     def _parse(self, data: bytes) -> bool:
         masks: dict[tuple[int, bytes], int] = {}
-        at = 0
+        moves, at = [], 0
         while at < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, at)
+            watch, mask, cookie, length = _EVENT.unpack_from(data, at)
             at += _EVENT.size + length
             earlier = masks.get(source := (watch, data[at - length : at]), 0)
             masks[source] = mask | (earlier & ~_CLOSE_WRITE if mask & _MODIFY else earlier)
+            if mask & (_MOVED_FROM | _MOVED_TO | _DELETE):
+                moves.append((mask, cookie, self._key(*source, mask)))
         batch = Events()
-        for (watch, padded), mask in masks.items():
+        for source, mask in masks.items():
             batch.lost |= bool(mask & (_OVERFLOW | _UNMOUNT))
-            if (folder := self._folders.get(watch)) is None or not mask & _MASK:
-                continue
-            key = folder + b"/" + padded.rstrip(b"\0") if padded else folder
-            relative = key.partition(b"/")[2]
-            if not (relative and self._excludes.match(relative, bool(mask & _IS_FOLDER))):
+            if mask & _MASK and (key := self._key(*source, mask)):
                 batch.keys[key] = batch.keys.get(key, 0) | _flags(mask)
+        self._follow_renames(moves, batch)
         for watch in (watch for (watch, _), mask in masks.items() if mask & _IGNORED):
             self._folders.pop(watch, None)
         self._events.add(batch)
         if len(self._events.keys) > _MOST_KEYS:
             self._events = Events(lost=True)
         return bool(batch.keys) or batch.lost
+
+    def _key(self, watch: int, padded: bytes, mask: int) -> Key | None:
+        """None for what is no longer watched, or is excluded."""
+        if (folder := self._folders.get(watch)) is None:
+            return None
+        key = folder + b"/" + padded.rstrip(b"\0") if padded else folder
+        relative = key.partition(b"/")[2]
+        return None if relative and self._excludes.match(relative, bool(mask & _IS_FOLDER)) else key
+
+    def _follow_renames(self, moves: list[tuple[int, int, Key | None]], batch: Events) -> None:
+        """The two halves of a rename share a cookie. One that leaves the volumes has no second."""
+        leaving: dict[int, Key] = {}
+        if self._leaving:
+            (cookie, key), self._leaving = self._leaving, None
+            leaving[cookie], batch.keys[key] = key, batch.keys.get(key, 0) | MOVED_OUT
+        for mask, cookie, name in moves:
+            if name is None:
+                continue
+            origin = batch.origins.pop(name, name)
+            if mask & _MOVED_FROM:
+                leaving[cookie] = origin
+            elif mask & _MOVED_TO and cookie in leaving:
+                batch.origins[name] = leaving.pop(cookie)
+        mask, cookie, name = moves[-1] if moves else (0, 0, None)
+        if mask & _MOVED_FROM and name:  # it counts as not yet moved, until the next read says
+            self._leaving, batch.origins[name] = (cookie, name), leaving[cookie]
 
 
 def _flags(mask: int) -> int:

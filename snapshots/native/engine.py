@@ -69,6 +69,10 @@ class NativeEngine:
         return self._watcher.whole
 
     @property
+    def sees_writers(self) -> bool:
+        return not (self._held.blind or self._oddities.linked_outside)
+
+    @property
     def has_mappings(self) -> bool:
         return bool(self._held.mapped)
 
@@ -107,7 +111,7 @@ class NativeEngine:
         tip = self._ledger.tip
         if tip and not self._events.lost and self._watcher.whole:
             for differing in walk.sweep(self._disk(), tip.tree, folder_times=folder_times):
-                fresh = [key for key in differing if key not in self._events.keys]
+                fresh = [key for key in differing if not self._events.keys.get(key)]
                 yield len(self._watcher.unannounced(fresh)) if fresh else 0
 
     def _begin(self, tip: Tip | None, events: Events, disk: walk.Disk, *, thorough: bool) -> Cut:

@@ -5,7 +5,7 @@ They are known by device and inode, because the name that one was opened under m
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from itertools import chain
 
 from backends.clock import Clock
@@ -51,6 +51,7 @@ class HeldFiles:
         self._hidden: frozenset[int] | None = None
         self._scan_ns = 0
         self._names: dict[Handle, Key | None] = {}
+        self._strangers: dict[int, list[Handle]] = {}  # those with no name here, by inode
         self._unclosed: dict[bytes, tuple[Key, float]] = {}  # while blind, by inode
         self._mappers_cpu_ns: dict[int, int] = {}
 
@@ -72,6 +73,8 @@ class HeldFiles:
     def note_read(self, key: Key, record: Record, *, unclosed: bool) -> bool:
         """True if its stat cannot be trusted. `unclosed` if it was written and not closed since."""
         found, inode = records.stat_of(record), records.inode(record)
+        for handle in self._strangers.pop(found.inode, ()):
+            self._names.pop(handle, None)  # so that the next scan looks for it again
         if self.blind and (unclosed or inode in self._unclosed):
             at = self._clock.monotonic() if unclosed else self._unclosed[inode][1]
             self._unclosed[inode] = key, at
@@ -114,13 +117,6 @@ class HeldFiles:
         keys = {key for h, key in names.items() if ran.intersection(self._writers.holders({h}))}
         return any(_differs(disk, draft, key, seed) for key in keys)
 
-    def forget_strangers(self, keys: Iterable[Key], draft: Draft) -> None:
-        """A held file that matched nothing in the volumes may be one of these, which are new."""
-        if strangers := {handle.inode for handle, key in self._names.items() if key is None}:
-            read = filter(None, map(draft.get, keys))
-            arrived = strangers.intersection(records.stat_of(record).inode for record in read)
-            self._names = {h: key for h, key in self._names.items() if h.inode not in arrived}
-
     def _check_sight(self) -> None:
         if self._pauser and self._hidden != (hidden := self._writers.hidden):
             self._hidden, self.blind = hidden, not self._pauser.sees_app
@@ -138,6 +134,9 @@ class HeldFiles:
                     wanted.append(handle)
             names[handle] = key
         self._names = names | dict(_by_inode(wanted, draft))
+        self._strangers = {}
+        for handle in (handle for handle, key in self._names.items() if key is None):
+            self._strangers.setdefault(handle.inode, []).append(handle)
         self._check_sight()
         unclosed = ((key, OPEN | ASYNC_DIRECT) for key, _ in self._unclosed.values())
         self.keys = {}

@@ -4,46 +4,38 @@ A pass can see that a file has left its name and then miss it under the next. An
 under its old name is then better than none.
 """
 
-from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from snapshots.disk.inotify import CREATED, MOVED_IN, MOVED_OUT
+from snapshots.disk.inotify import CREATED, DELETED, MOVED, MOVED_IN, MOVED_OUT, REREAD, Events
 from snapshots.disk.scan import Key
-from snapshots.native import records
 from snapshots.native.records import Record
 from snapshots.native.tree import Draft
 
 
-@dataclass(frozen=True)
-class Kept:
-    keys: list[Key]
-    elusive: bool  # some were still being renamed, so their newest content may be missing
+def keep_renamed(draft: Draft, removed: Mapping[Key, Record], events: Events, late: Events) -> bool:
+    """Put back what the passes `removed`, if it still exists or its name is in use again.
 
-
-def keep_renamed(
-    draft: Draft,
-    removed: Mapping[Key, Record],
-    events: Mapping[Key, int],
-    unseen: Mapping[Key, int],
-    unread: Set[Key],
-) -> Kept:
-    """Put back what the passes `removed`, parents first, if it has probably not been deleted.
-
-    `events` are those of the whole cut, `unseen` those after its last pass, and `unread` the files
-    that were gone when that pass came to read them.
+    `events` are those of the whole cut, and `late` those after its last pass, which gain what the
+    next cut must look at. True if a file was missed, so that its newest content may be too.
     """
-    elusive = any(flags & MOVED_IN and draft.get(key) is None for key, flags in events.items())
-    present = filter(None, map(draft.get, draft.changed))
-    found = {records.inode(record) for record in present}
-    back: dict[Key, bool] = {}  # whether its name is in use again
+    missed = {
+        was: now
+        for now, was in events.origins.items()
+        if draft.get(now) is None
+        and draft.get(was) is None
+        and (was in removed or not late.keys.get(was, 0) & CREATED)
+    }
+    back: set[Key] = set()
     for key in sorted(removed):
-        folder, record = key.rpartition(b"/")[0], removed[key]
+        folder = key.rpartition(b"/")[0]
         if draft.get(key) is not None or draft.children(folder) is None:
             continue
-        reused = back.get(folder) or bool(unseen.get(key, 0) & (MOVED_IN | CREATED))
-        moved = folder in back or events.get(key, 0) & MOVED_OUT
-        lost = elusive and moved and records.inode(record) not in found
-        if reused or (lost and draft.base.get(key) is not None):
-            draft.put(key, record)
-            back[key] = reused
-    return Kept(list(back), elusive and (not all(back.values()) or bool(unread)))
+        # As when a file is renamed aside, and another is about to take its place once more.
+        cycling = events.keys.get(key, 0) & (MOVED | DELETED) == MOVED and draft.base.get(key)
+        reused = cycling or late.keys.get(key, 0) & (MOVED_IN | CREATED)
+        if key in missed or folder in back or reused:
+            draft.put(key, removed[key])
+            back.add(key)
+            late.keys[key] = late.keys.get(key, 0) | REREAD | MOVED_OUT
+    late.origins |= {now: was for was, now in missed.items() if was in back}
+    return bool(missed)

@@ -35,21 +35,24 @@ class Camera:
     progress: Progress
     look: Callable[[], Listing]  # scans, and raises if the volumes must not be saved
     baseline: Baseline | None
+    sees_app: bool
 
     def survey(self, hints: Hints, *, thorough: bool, folder_times: bool) -> Survey:
         listing = self.look()
-        return changes.survey(
+        unstamped, opened = self._held(listing)
+        found = changes.survey(
             self.baseline,
             listing,
             hints,
-            self._unstamped(listing),
+            unstamped,
             lambda key: content.digest(listing.path(key)),
             thorough=thorough,
             folder_times=folder_times,
         )
+        return replace(found, held_open=found.held_open & opened) if self.sees_app else found
 
-    def _unstamped(self, listing: Listing) -> set[Key]:
-        return content.unstamped_files(listing.entries, Filesystems.under(self.config.volumes))
+    def _held(self, listing: Listing) -> tuple[set[Key], set[Key]]:
+        return content.scan_held(listing.entries, Filesystems.under(self.config.volumes))
 
     def capture(
         self,
@@ -94,7 +97,7 @@ class Camera:
             result = backup(session, before, self.config.excludes, parent, advance)
 
         after = self.look()
-        mapped = self._unstamped(after)
+        mapped = self._held(after)[0]
         # Excluded files may come and go in a folder without the snapshot being torn.
         folder_times = not self.config.excludes.custom
         doubted = changes.differences(before.entries, after.entries, folder_times=folder_times)

@@ -37,6 +37,7 @@ class ResticEngine:
         self._restic = Restic.find(state.scratch, state.cache)
         self._watcher = Watcher(config.volumes, config.excludes, setup.on_change or (lambda: None))
         self._writers = Writers()
+        self.sees_writers = True
         self._written: Hints = {}
         self._rescue: Rescue | None = None
         self._survey: Survey | None = None
@@ -96,7 +97,8 @@ class ResticEngine:
 
     def _camera(self, look: Callable[[], Listing]) -> Camera:
         setup = self._setup
-        return Camera(self._config, setup.remote.clock, setup.progress, look, self._baseline)
+        self.sees_writers = sees = setup.pauser is None or setup.pauser.sees_app
+        return Camera(self._config, setup.remote.clock, setup.progress, look, self._baseline, sees)
 
     def _guarded(self, newest: Commit | None) -> Camera:
         def look() -> Listing:

@@ -100,6 +100,32 @@ def test_a_dead_or_stuck_thread_fails_liveness(site, thread, place, harm):
     assert said in sidecar.until_condition("sidecar_broken")["message"]
 
 
+LONG_SAVE = """
+import os, time
+from sidecar import liveness
+from snapshots.native import sink
+liveness.STUCK_S = -2 * (20 + 10 + 10) + 3
+def slowly(self, *arguments, usual=sink.Sink._keep):
+    usual(self, *arguments)
+    while self.spilled and os.path.exists("slow"):
+        time.sleep(0.01)
+sink.Sink._keep = slowly
+"""
+
+
+@on("file")
+def test_a_long_save_and_the_threads_that_wait_for_it_are_alive(site):
+    site.patch(LONG_SAVE)
+    pod = site.pod("pod", window=1)
+    sidecar = pod.up()
+    pod.write({"small": "1"}).run("flush")
+    (pod.home / "slow").touch()
+    pod.write({"large": os.urandom(10 << 20)})
+    answers = set()
+    until(lambda: answers.add(sidecar.get("/healthz")[0]) or sidecar.status()["at_risk_s"] > 6)
+    assert answers == {200}
+
+
 APP = """
 import sys
 with open(sys.argv[1], "w", buffering=1) as file:

@@ -177,7 +177,7 @@ def test_a_snapshot_of_a_busy_app_is_fuzzy_and_the_next_at_rest_is_consistent(si
 
 @on("file")
 def test_strict_commits_nothing_fuzzy_and_rescues_what_is_left(site):
-    pod = site.pod("pod", consistency="strict", store_timeout=1)
+    pod = site.pod("pod", consistency="strict", store_timeout=1, stop_timeout=2)
     sidecar = pod.up()
     with busy_writer(pod.data / "log"):
         pod.start("flush").fails(NotConsistent)
@@ -210,7 +210,7 @@ def test_a_crash_goes_back_to_a_recent_consistent_commit_but_never_past_a_flush(
 
 @on("file")
 def test_a_stop_while_the_app_still_writes_is_reported_to_the_successor(site):
-    old = site.pod("old")
+    old = site.pod("old", stop_timeout=2)
     sidecar = old.up()
     with busy_writer(old.data / "log"):
         sidecar.terminate().wait()

@@ -48,7 +48,7 @@ class BusyApp:
                 write()
             return found
 
-        monkeypatch.setattr("snapshots.native.cut.read_file", read_then_write)
+        monkeypatch.setattr("snapshots.native.intake.read_file", read_then_write)
         node.pauser = self
         node.restart()
 

@@ -171,7 +171,7 @@ def test_a_pause_proves_nothing_if_another_writer_goes_on(node, monkeypatch, pol
     node.restart()
     if polling:
         monkeypatch.setattr("snapshots.disk.inotify.Inotify.begin_scan", lambda _: None)
-    monkeypatch.setattr("snapshots.native.cut.read_file", read_then_write)
+    monkeypatch.setattr("snapshots.native.intake.read_file", read_then_write)
     write()
     assert (node.save().consistency, paused) == ("fuzzy" if outsider else "consistent", [1])
 

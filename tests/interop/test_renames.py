@@ -62,6 +62,15 @@ def wandering_folder(top):
         yield (path := path.rename(top / f"folder{n}"))
 
 
+def working_a_queue(top):
+    for n in itertools.count():
+        yield (top / f"job{n}").write_text("job")
+        yield (top / f"job{n}").rename(top / f"queued{n}")
+        if n >= 30:
+            yield (top / f"queued{n - 30}").rename(top / f"running{n}")
+            yield (top / f"running{n}").unlink()
+
+
 def holds_the_data(copy):
     return sum(text.startswith("precious") for text in trees.texts(copy).values()) >= 2
 
@@ -72,6 +81,7 @@ APPS = {
     alternating_with_a_link: lambda copy: os.path.lexists(copy / "file"),
     exchanging_folders: lambda copy: (copy / "folder/file").exists(),
     stepping_aside: holds_the_data,
+    working_a_queue: lambda copy: len(os.listdir(copy)) < 45,  # what was deleted stays so
     wandering: holds_the_data,
     wandering_folder: holds_the_data,
 }

@@ -14,7 +14,10 @@ import pytest
 
 from backends.clock import Clock
 from snapshots.disk.writers import ASYNC_DIRECT, MAPPED, OPEN
+from snapshots.native import cut, reading
+from snapshots.native.chunker import Chunker
 from snapshots.native.held import stat_may_lie
+from snapshots.pausing import CannotPause
 from tests.support import trees, ways
 from tests.support.node import Node
 from tests.support.remotes import memory_remote
@@ -25,6 +28,11 @@ WAYS = [name for name in ways.WAYS if name != "clone"]  # which tests/root has, 
 CASES = [(name, "disk") for name in WAYS]
 CASES += [(name, "tmpfs") for name in WAYS if name not in ONLY_ON_A_DISK and "direct" not in name]
 SILENT = ["aio", "direct_aio", "mapping", "brief_mappings", "mapping_of_a_temporary_file"]
+
+
+@pytest.fixture(autouse=True)
+def as_if_too_large_to_scan(monkeypatch):
+    monkeypatch.setattr(cut, "ALWAYS_SCANNED", -1)
 
 
 @contextmanager
@@ -112,6 +120,46 @@ def test_an_idle_sidecar_notices_it_too(way, where, engine):
             write(number)
             assert noticed()
             assert_saved(node, node.save())
+
+
+@pytest.mark.parametrize("link", ["data/link", "outside"])
+def test_a_small_volume_is_scanned_for_writes_through_a_link_that_came_and_went(link, monkeypatch):
+    monkeypatch.undo()
+    with new_node("disk") as node:
+        settle(node)
+        os.link(node.folder / "data", node.home / link)
+        (node.home / link).write_text("new")
+        (node.home / link).unlink()
+        trees.write(node.folder, {"log": "1"})
+        assert_saved(node, node.save())
+
+
+def test_a_scan_does_not_pass_over_a_held_file():
+    with new_node("disk") as node, writer(node, "aio") as write:
+        settle(node)
+        write(1)
+        assert sum(node.engine.sweep(folder_times=True)) == 1
+
+
+def test_a_new_mapped_file_is_known_though_its_pass_was_cut_short(monkeypatch):
+    with new_node("disk") as node:
+        trees.write(node.folder, {"new/data": bytes(ways.SIZE), "new/log": "0"})
+        with writer(SimpleNamespace(folder=node.folder / "new"), "mapping") as write:
+            write(1)
+            node.engine.survey(node.history, node.lease, thorough=False, folder_times=True)
+            first = node.engine._cut
+            first._look.differing = dict(sorted(first._look.differing.items()))
+
+            def interrupted(path, *arguments, **options):
+                if path.endswith(b"log"):
+                    raise CannotPause
+                return reading.read_file(path, *arguments, **options)
+
+            with monkeypatch.context() as patch, pytest.raises(CannotPause):
+                patch.setattr("snapshots.native.intake.read_file", interrupted)
+                first._read(Chunker(0, lambda *_: None, lambda _: None))
+            first._next_look()
+            assert node.engine._held.mapped == {b"data/new/data"}
 
 
 def bytes_read(work):

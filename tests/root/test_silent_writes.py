@@ -6,9 +6,10 @@ import sys
 CHECK = """
 import sys
 from snapshots import keys
+from snapshots.native import cut
 from tests.interop.test_silent_writes import check_way, new_node
 from tests.support.ways import WAYS
-keys._SCRYPT = (1024, 8, 1)
+keys._SCRYPT, cut.ALWAYS_SCANNED = (1024, 8, 1), -1
 for way in WAYS:
     with new_node(sys.argv[1]) as node:
         check_way(node, way)

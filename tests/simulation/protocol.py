@@ -31,13 +31,7 @@ from tests.support.remotes import claim
 LAYOUT = Layout("app")
 MASTER = Key.from_bytes(bytes(range(64)))
 KEYRING = keys.Keyring(MASTER, b"key", b"config")
-THREADED = (
-    "snapshots.history",
-    "snapshots.inventory",
-    "snapshots.native.locator",
-    "snapshots.native.stored",
-    "snapshots.repository.packs",
-)
+THREADED = ("snapshots.pools", "snapshots.native.locator", "snapshots.repository.packs")
 
 
 class InlinePool:

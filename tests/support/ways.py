@@ -301,7 +301,7 @@ def mapping_under_a_removed_name(path):
 @way
 def hard_link_outside(path):
     os.link(path, other := os.path.dirname(path) + ".link")
-    os.utime(path)
+    os.utime(path)  # an event, so that the link is known of
 
     def write(block):
         with open(other, "r+b") as file:
