@@ -60,7 +60,8 @@ def blindness(finder: Finder) -> str | None:
     obstacle = finder.obstacle()
     if obstacle and not sees_every_process():
         return obstacle
-    for pid in everyone() if obstacle else (process.pid for process in finder.find()):
+    # The host's init is no app, and may be closed even to root.
+    for pid in everyone().keys() - {1} if obstacle else (p.pid for p in finder.find()):
         if writers.is_hidden(pid):
             return (
                 f"the memory map of process {pid} is hidden. Run the sidecar as the app's "

@@ -11,8 +11,10 @@ def save_delay_s(window_s: float, save_s: float) -> float:
     return max(0.0, window_s / 2 - save_s)
 
 
-def scan_delay_s(window_s: float, scan_s: float, events_trusted: bool) -> float:
-    return max(window_s / 2, _SCAN_REST * scan_s) if events_trusted else max(window_s / 4, scan_s)
+def scan_delay_s(window_s: float, scan_s: float, events_trusted: bool, *, swept: bool) -> float:
+    """`swept` if a sweep goes on as well, which leaves less for this to find."""
+    rest = _SCAN_REST * (4 if swept else 1)
+    return max(window_s / 2, rest * scan_s) if events_trusted else max(window_s / 4, scan_s)
 
 
 def glance_delay_s(window_s: float, glance_s: float, unsaved: bool) -> float:

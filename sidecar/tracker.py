@@ -110,8 +110,10 @@ class Tracker:
             return max(rested_at, since + schedule.save_delay_s(window_s, self.save_s))
         if self._silent.suspected:
             return 0.0
-        trusted = self._engine.watching
-        return self._scanned_at + schedule.scan_delay_s(window_s, self._scan_s, trusted)
+        trusted, swept = self._engine.watching, self._engine.incremental
+        return self._scanned_at + schedule.scan_delay_s(
+            window_s, self._scan_s, trusted, swept=swept
+        )
 
     def glance_at(self) -> float:
         return min(self._glance.due_at, float("inf") if self._unsaved else self._silent.due_at)

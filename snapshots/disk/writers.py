@@ -9,7 +9,8 @@ import stat
 import time
 from collections.abc import Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from snapshots import linux
@@ -42,6 +43,7 @@ class _Process:
     cpu_ns: int
     faults: tuple[bytes, ...]
     holds: Holds
+    descriptors: list[str] = field(default_factory=list)
     has_ring: bool = False
     hidden: bool = False
 
@@ -84,7 +86,9 @@ class Writers:
         stirred: set[Handle] = set()
         for pid in _others():
             old, now_ns = before.pop(pid, None), cpu_ns(pid)
-            if old and (old.cpu_ns == now_ns or (not old.has_ring and old.faults == _faults(pid))):
+            if old and (old.cpu_ns == now_ns or _holds_the_same(pid, old)):
+                if old.has_ring and old.cpu_ns != now_ns:
+                    stirred.update(old.holds)
                 old.cpu_ns, self._processes[pid] = now_ns, old
                 continue
             self._processes[pid] = new = _inspect(pid)
@@ -117,8 +121,12 @@ def _others() -> Iterator[int]:
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    """In fewer calls than Python's files take, which counts with thousands of them."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(partial(os.read, fd, 1 << 16), b""))
+    finally:
+        os.close(fd)
 
 
 def _stat_fields(pid: int) -> list[bytes]:
@@ -128,8 +136,14 @@ def _stat_fields(pid: int) -> list[bytes]:
         return []
 
 
-def _faults(pid: int) -> tuple[bytes, ...]:
-    return tuple(_stat_fields(pid)[7:10:2])
+def _holds_the_same(pid: int, old: _Process) -> bool:
+    """As far as it matters between passes. With no ring, a new descriptor alone writes nothing."""
+    if old.faults != tuple(_stat_fields(pid)[7:10:2]):
+        return False
+    try:
+        return not old.has_ring or old.descriptors == os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return False
 
 
 def _has_memory(pid: int) -> bool:
@@ -161,7 +175,8 @@ def _inspect(pid: int) -> _Process:
 def _open_files(pid: int, process: _Process) -> list[tuple[bytes, Handle]]:
     found, folder = [], os.open(f"/proc/{pid}/fd", os.O_RDONLY)
     try:
-        for name in map(str.encode, os.listdir(folder)):
+        process.descriptors = os.listdir(folder)
+        for name in map(str.encode, process.descriptors):
             try:
                 path = os.readlink(name, dir_fd=folder)
                 if not path.startswith(b"/"):

@@ -296,7 +296,7 @@ class Cut:
         if (
             self._late.keys
             or (self._late.lost and self._differs_by_stat())
-            or held.any_changed(disk, draft, seed, self.doubted, late=False)
+            or held.any_changed(disk, draft, seed, self.doubted)
             or held.any_mapped_changed(disk, draft, seed)
         ):
             pause.give_up("something outside the app writes to the volumes. Stop that")

@@ -88,8 +88,8 @@ class NativeEngine:
     def held_files_changed(self) -> bool:
         if (tip := self._ledger.tip) is None:
             return False
-        draft = Draft(tip.tree)
-        return self._held.any_changed(self._disk(), draft, self._seed, tip.doubted, late=True)
+        checks = self._held.any_changed, self._held.any_landed_late
+        return any(c(self._disk(), Draft(tip.tree), self._seed, tip.doubted) for c in checks)
 
     def mapped_files_changed(self) -> bool:
         if (tip := self._ledger.tip) is None:

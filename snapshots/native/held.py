@@ -12,7 +12,16 @@ from backends.clock import Clock
 from snapshots.disk import writers
 from snapshots.disk.filesystems import Filesystems
 from snapshots.disk.scan import Key
-from snapshots.disk.writers import ASYNC_DIRECT, LANDS_WITHIN_NS, MAPPED, OPEN, Handle, Writers
+from snapshots.disk.writers import (
+    ASYNC_DIRECT,
+    LANDS_WITHIN_NS,
+    MAPPED,
+    OPEN,
+    PROTECTED,
+    Handle,
+    Holds,
+    Writers,
+)
 from snapshots.native import records
 from snapshots.native.reading import content_differs
 from snapshots.native.records import Record
@@ -50,6 +59,7 @@ class HeldFiles:
         self._writers = Writers()
         self._hidden: frozenset[int] | None = None
         self._scan_ns = 0
+        self._holds: Holds = {}
         self._names: dict[Handle, Key | None] = {}
         self._strangers: dict[int, list[Handle]] = {}  # those with no name here, by inode
         self._unclosed: dict[bytes, tuple[Key, float]] = {}  # while blind, by inode
@@ -79,33 +89,51 @@ class HeldFiles:
             at = self._clock.monotonic() if unclosed else self._unclosed[inode][1]
             self._unclosed[inode] = key, at
             self.keys[key] = self.keys.get(key, 0) | OPEN | ASYNC_DIRECT
+        return self._stat_may_lie(key, record)
+
+    def _stat_may_lie(self, key: Key, record: Record) -> bool:
+        times = records.stat_of(record).ctime_ns, self._scan_ns, time.time_ns()
         stamps = self.filesystems.stamps_stores(key)
-        how, now_ns = self.keys.get(key, 0), time.time_ns()
-        return stat_may_lie(how, found.ctime_ns, self._scan_ns, now_ns, stamps_stores=stamps)
+        return stat_may_lie(self.keys.get(key, 0), *times, stamps_stores=stamps)
 
     def note_closed(self, record: Record | None) -> None:
         if record and self._unclosed:
             self._unclosed.pop(records.inode(record), None)
 
-    def any_changed(
-        self, disk: Disk, draft: Draft, seed: int, doubted: Set[Key], *, late: bool
-    ) -> bool:
-        """Between passes, and cheap while the holders rest. Also see `any_mapped_changed`.
+    def any_changed(self, disk: Disk, draft: Draft, seed: int, doubted: Set[Key]) -> bool:
+        """Whether a process that has run since the last look has changed a file that it holds.
 
-        With `late` it compares the files in which an earlier write may have landed meanwhile.
+        It is cheap while the holders rest. Mapped files also need `any_mapped_changed`.
         """
-        stirred, names = self._writers.rescan(), self._names
-        keys = {names.get(handle) for handle in stirred}
-        self._name_all(disk, draft) if stirred else self._check_sight()
-        keys.update(self._names.get(handle) for handle in stirred)
-        if late:
-            keys.update(key for key, _ in self._unclosed.values())
-            keys.update(key for key in doubted if self.keys.get(key, 0) & ASYNC_DIRECT)
-        for key in filter(None, keys):
-            by_content = key in doubted or not self.filesystems.stamps_stores(key)
+        self._scan_ns, names = time.time_ns(), self._names
+        stirred = self._writers.rescan()
+        if self._writers.holds == self._holds:
+            self._check_sight()
+        else:
+            self._name_all(disk, draft)
+        keys = {known.get(handle) for known in (names, self._names) for handle in stirred}
+        unclosed = {key for key, _ in self._unclosed.values()}
+        for key in filter(None, keys | unclosed):
+            by_content = not self.filesystems.stamps_stores(key) or (key in doubted and key in keys)
             if _differs(disk, draft, key, seed if by_content else None):
                 return True
         return False
+
+    def any_landed_late(self, disk: Disk, draft: Draft, seed: int, doubted: set[Key]) -> bool:
+        """Compare each doubted file whose stat can now be trusted, which ends the doubt."""
+        for key in list(doubted):
+            if (record := draft.get(key)) and not self._stat_may_lie(key, record):
+                if _differs(disk, draft, key, seed, write_back=self.needs_write_back(key)):
+                    return True
+                doubted.discard(key)
+        return False
+
+    def needs_write_back(self, key: Key) -> bool:
+        """Before a read, so that the next store moves its timestamps.
+
+        Databases often map their file read-only, and this costs less than always comparing it.
+        """
+        return self.blind or self.keys.get(key, 0) & (PROTECTED | MAPPED) == PROTECTED
 
     def any_mapped_changed(self, disk: Disk, draft: Draft, seed: int) -> bool:
         """By content, unless all who map a file have slept since it was last compared."""
@@ -125,7 +153,8 @@ class HeldFiles:
         self._unclosed = {inode: last for inode, last in unclosed if last[1] > recent}
 
     def _name_all(self, disk: Disk, draft: Draft) -> None:
-        holds, names, wanted = self._writers.holds, {}, []
+        self._holds = holds = self._writers.holds
+        names, wanted = {}, []
         for handle in holds:
             key = self._names.get(handle)
             if handle not in self._names or (key and not _is(draft.get(key), handle)):
@@ -172,11 +201,13 @@ def _by_inode(handles: list[Handle], draft: Draft) -> Iterator[tuple[Handle, Key
             yield from ((h, join(folder, name)) for h in handles if _is(children[name], h))
 
 
-def _differs(disk: Disk, draft: Draft, key: Key, seed: int | None) -> bool:
+def _differs(
+    disk: Disk, draft: Draft, key: Key, seed: int | None, *, write_back: bool = False
+) -> bool:
     """By stat, and with a seed by content too."""
     record, found = draft.get(key), disk.stat(key)
     if record is None or found is None:
         return False  # it came or went, which raises an event
     if not record.startswith(records.signature(found)):
         return True
-    return seed is not None and content_differs(disk.path(key), record, seed)
+    return seed is not None and content_differs(disk.path(key), record, seed, write_back=write_back)

@@ -9,7 +9,6 @@ from snapshots import linux
 from snapshots.disk import inotify
 from snapshots.disk.inotify import Events
 from snapshots.disk.scan import Key
-from snapshots.disk.writers import MAPPED, PROTECTED
 from snapshots.errors import FileError
 from snapshots.native import records
 from snapshots.native.chunker import Chunker
@@ -100,7 +99,7 @@ class Intake:
         if draft.children(key.rpartition(b"/")[0]) is None:
             return
         old, path = draft.get(key), disk.path(key)
-        write_back |= self._needs_write_back(key) and not (self.paused or self._held.blind)
+        write_back |= self._held.needs_write_back(key) and not (self.paused or self._held.blind)
         chunker.resend = self.resent is not None and key not in self.resent
         for _ in range(_TRIES_AT_A_FILE):  # it may be replaced by an entry of another type
             if (found := disk.stat(key)) is None or stat.S_ISDIR(found.st_mode):
@@ -123,10 +122,6 @@ class Intake:
                 return
         self.again[key] = inotify.TOUCHED
 
-    def _needs_write_back(self, key: Key) -> bool:
-        """Databases often map their file read-only. This costs less than always comparing it."""
-        return self._held.blind or self._held.keys.get(key, 0) & (PROTECTED | MAPPED) == PROTECTED
-
     def _is_only_moved(self, key: Key, look: Look, donor: Record, signed: bytes) -> bool:
         """Its folder was renamed, and nothing else can have happened to it."""
         sure = records.inode(signed) in look.sure_donors and key not in self._held.keys
@@ -139,7 +134,7 @@ class Intake:
         written = flags & (inotify.MODIFIED | inotify.CREATED) or grew
         unclosed = bool(written) and not flags & inotify.CLOSED and record != old
         doubted = held.note_read(key, record, unclosed=unclosed)
-        doubted |= self.paused and self._needs_write_back(key)  # a pause has no time for one
+        doubted |= self.paused and self._held.needs_write_back(key)  # a pause has no time for one
         (self.doubted.add if doubted else self.doubted.discard)(key)
         self.largest = max(self.largest, (len(record), key))
         if self.resent is not None:

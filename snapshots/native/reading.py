@@ -94,8 +94,8 @@ def comparer(seed: int) -> Chunker:
     return Chunker(seed, stop, lambda _: None)
 
 
-def content_differs(path: bytes, record: Record, seed: int) -> bool:
+def content_differs(path: bytes, record: Record, seed: int, *, write_back: bool) -> bool:
     try:
-        return read_file(path, comparer(seed), record) != record
+        return read_file(path, comparer(seed), record, write_back=write_back) != record
     except Differs:
         return True

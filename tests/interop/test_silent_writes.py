@@ -207,6 +207,22 @@ def test_a_direct_write_that_lands_after_the_pass_is_in_the_next_commit(monkeypa
         assert_saved(node, node.save())
 
 
+def test_with_a_hidden_app_it_is_found_when_the_doubt_ends(monkeypatch):
+    monkeypatch.setattr("snapshots.disk.writers._others", list)
+    hidden = SimpleNamespace(sees_app=False)
+    with new_node("disk", pauser=hidden) as node, writer(node, "direct_aio") as write:
+        write(1)
+        assert_saved(node, node.save(thorough=True))
+        settle(node)
+        signature = os.lstat(node.folder / "data")
+        for name in ("lstat", "fstat"):
+            monkeypatch.setattr(os, name, unmoved(getattr(os, name), signature))
+        write(2)
+        monkeypatch.setattr("snapshots.native.held.LANDS_WITHIN_NS", 0)
+        assert node.engine.held_files_changed()
+        assert_saved(node, node.save())
+
+
 def unmoved(stat, earlier):
     def patched(*arguments, **options):
         found = stat(*arguments, **options)
