@@ -24,8 +24,7 @@ def held_files(
         by_inode.setdefault(handle.inode, []).append((handle, how))
     for key, entry in entries.items() if by_inode else ():
         for handle, how in by_inode.get(entry.inode, ()):
-            named = os.path.basename(handle.path) == os.path.basename(key)
-            if entry.is_file and (named or handle.device in filesystems.devices):
+            if entry.is_file and filesystems.may_hold(handle, key):
                 yield key, handle, how
 
 

@@ -10,6 +10,7 @@ from backends.clock import Clock
 from snapshots import linux
 from snapshots.disk.scan import Key
 from snapshots.disk.volume import Volume
+from snapshots.disk.writers import Handle
 
 # On these, the first store to a page since it was mapped or written back moves the file's ctime.
 _STAMPING = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs"}
@@ -39,6 +40,10 @@ class Filesystems:
 
     def stamps_stores(self, key: Key) -> bool:
         return not (self.unstamped and is_below(key, self.unstamped))
+
+    def may_hold(self, handle: Handle, key: Key) -> bool:
+        """Whether it can be that file, given the same inode. overlayfs may show another device."""
+        return handle.device in self.devices or handle.path.endswith(key[key.rfind(b"/") :])
 
     def await_direct_writes(self, clock: Clock, patience_s: float) -> None:
         """Until each disk has once had no write in flight, or for so long: others may share it."""

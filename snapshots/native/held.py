@@ -61,7 +61,7 @@ class HeldFiles:
         self._scan_ns = 0
         self._holds: Holds = {}
         self._names: dict[Handle, Key | None] = {}
-        self._strangers: dict[int, list[Handle]] = {}  # those with no name here, by inode
+        self._by_inode: dict[bytes, list[Handle]] = {}
         self._unclosed: dict[bytes, tuple[Key, float]] = {}  # while blind, by inode
         self._mappers_cpu_ns: dict[int, int] = {}
 
@@ -82,9 +82,11 @@ class HeldFiles:
 
     def note_read(self, key: Key, record: Record, *, unclosed: bool) -> bool:
         """True if its stat cannot be trusted. `unclosed` if it was written and not closed since."""
-        found, inode = records.stat_of(record), records.inode(record)
-        for handle in self._strangers.pop(found.inode, ()):
-            self._names.pop(handle, None)  # so that the next scan looks for it again
+        inode = records.inode(record)
+        for handle in self._by_inode.get(inode, ()):  # it may be new, or renamed, since the scan
+            if self.filesystems.may_hold(handle, key):
+                self._names[handle] = key
+                self.keys[key] = self.keys.get(key, 0) | self._holds[handle]
         if self.blind and (unclosed or inode in self._unclosed):
             at = self._clock.monotonic() if unclosed else self._unclosed[inode][1]
             self._unclosed[inode] = key, at
@@ -92,7 +94,7 @@ class HeldFiles:
         return self._stat_may_lie(key, record)
 
     def _stat_may_lie(self, key: Key, record: Record) -> bool:
-        times = records.stat_of(record).ctime_ns, self._scan_ns, time.time_ns()
+        times = records.ctime_ns(record), self._scan_ns, time.time_ns()
         stamps = self.filesystems.stamps_stores(key)
         return stat_may_lie(self.keys.get(key, 0), *times, stamps_stores=stamps)
 
@@ -162,10 +164,10 @@ class HeldFiles:
                 if key is None and handle.device in self.filesystems.devices:
                     wanted.append(handle)
             names[handle] = key
-        self._names = names | dict(_by_inode(wanted, draft))
-        self._strangers = {}
-        for handle in (handle for handle, key in self._names.items() if key is None):
-            self._strangers.setdefault(handle.inode, []).append(handle)
+        self._names = names | dict(_search(wanted, draft))
+        self._by_inode = {}
+        for handle in holds:
+            self._by_inode.setdefault(handle.inode.to_bytes(8, "little"), []).append(handle)
         self._check_sight()
         unclosed = ((key, OPEN | ASYNC_DIRECT) for key, _ in self._unclosed.values())
         self.keys = {}
@@ -193,7 +195,7 @@ def _by_path(handle: Handle, disk: Disk, draft: Draft) -> Key | None:
     return None
 
 
-def _by_inode(handles: list[Handle], draft: Draft) -> Iterator[tuple[Handle, Key]]:
+def _search(handles: list[Handle], draft: Draft) -> Iterator[tuple[Handle, Key]]:
     """Any one name of each: a change is followed to the file's other names."""
     inodes = {handle.inode.to_bytes(8, "little") for handle in handles}
     for folder, children in draft.folders() if inodes else ():

@@ -39,7 +39,7 @@ class Intake:
         self.resent: set[Key] | None = None  # a set if every chunk must be sent once more
         self.paused = False
         self.reading: tuple[Key, int] | None = None  # with its ctime as the read began
-        self.largest: tuple[int, Key] = 0, b""  # of the last pass
+        self.largest: tuple[int, Key] = 0, next(iter(disk.tops), b"")  # of the last pass
 
     def _check_room(self, keys: Collection[Key]) -> None:
         count = sum(entries for entries, _ in self._draft.totals.values())

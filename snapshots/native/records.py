@@ -90,6 +90,10 @@ def size(record: Record) -> int:
     return int.from_bytes(record[24:32], "little") if record[1] >> 4 == _FILE else 0
 
 
+def ctime_ns(record: Record) -> int:
+    return int.from_bytes(record[44:52], "little", signed=True)
+
+
 def looks(record: Record) -> Record:
     """Size and mtime: what a copy or a move of a file keeps."""
     return record[24:44]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import os
 import random
 import tracemalloc
@@ -14,6 +15,7 @@ from backends.clock import Clock
 from backends.metered import MeteredStore
 from snapshots.errors import FileError
 from snapshots.native import reading, records, spool
+from snapshots.native.walk import Look
 from snapshots.pausing import CannotPause
 from snapshots.repository import zeros
 from tests.interop.test_silent_writes import bytes_read
@@ -83,6 +85,20 @@ def test_a_pause_spills_to_the_state_folder(node, monkeypatch, little_memory):
     assert node.save().consistency == "consistent"
     assert trees.describe(node.copy()) == trees.describe(node.folder)
     assert set(os.listdir(node.state.path)) == before
+
+
+def test_an_app_that_writes_no_file_is_paused_too(node, monkeypatch):
+    app, names, look = BusyApp(node, monkeypatch, list), itertools.count(), Look.at
+
+    def look_then_write(*arguments, **options):
+        found = look(*arguments, **options)
+        if not app.stopped:
+            (node.folder / f"folder{next(names)}").mkdir()
+        return found
+
+    monkeypatch.setattr(Look, "at", look_then_write)
+    (node.folder / "first").mkdir()
+    assert (node.save().consistency, app.stopped) == ("consistent", True)
 
 
 def test_with_no_room_to_spill_it_is_fuzzy_and_says_so(node, monkeypatch, little_memory):

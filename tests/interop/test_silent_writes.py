@@ -158,7 +158,6 @@ def test_a_new_mapped_file_is_known_though_its_pass_was_cut_short(monkeypatch):
             with monkeypatch.context() as patch, pytest.raises(CannotPause):
                 patch.setattr("snapshots.native.intake.read_file", interrupted)
                 first._read(Chunker(0, lambda *_: None, lambda _: None))
-            first._next_look()
             assert node.engine._held.mapped == {b"data/new/data"}
 
 
