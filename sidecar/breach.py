@@ -23,36 +23,25 @@ def hold_when_behind(
     ended: threading.Event,
 ) -> None:
     try:
-        _watch(freezer, exposure, window_s, clock, conditions, ended)
+        tried_at = float("-inf")
+        while not ended.wait(_LOOK_S):
+            since, now = exposure.at_risk_since, clock.monotonic()
+            if since is None or now - since < window_s - _MARGIN_S:
+                if freezer.held:
+                    freezer.release()
+                conditions.clear("breach")
+                tried_at = float("-inf")
+            elif now - tried_at >= _RENEW_S:
+                tried_at = now
+                with suppress(CannotPause):
+                    freezer.hold()
+                if freezer.held:
+                    conditions.set(
+                        "breach", "app_held", "The app is paused until its writes are saved."
+                    )
+                else:
+                    message = f"The app should be held, and cannot be: {freezer.failure}."
+                    conditions.set("breach", "cannot_pause", message)
     finally:
         freezer.release()
         conditions.clear("breach")
-
-
-def _watch(
-    freezer: Freezer,
-    exposure: Exposure,
-    window_s: float,
-    clock: Clock,
-    conditions: Conditions,
-    ended: threading.Event,
-) -> None:
-    tried_at = float("-inf")
-    while not ended.wait(_LOOK_S):
-        since, now = exposure.at_risk_since, clock.monotonic()
-        if since is None or now - since < window_s - _MARGIN_S:
-            if freezer.held:
-                freezer.release()
-            conditions.clear("breach")
-            tried_at = float("-inf")
-        elif now - tried_at >= _RENEW_S:
-            tried_at = now
-            with suppress(CannotPause):
-                freezer.hold()
-            if freezer.held:
-                conditions.set(
-                    "breach", "app_held", "The app is paused until its writes are saved."
-                )
-            else:
-                message = f"The app should be held, and cannot be: {freezer.failure}."
-                conditions.set("breach", "cannot_pause", message)

@@ -34,12 +34,14 @@ def verdicts(site, name, **settings):
         else:
             commit = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
             assert commit != previous, "the load has stopped"
-        copy, previous = pod.export("--at", commit.id), commit
+        # The newest, since a checkpoint may drop this one. Its warning gives its label.
+        copy, previous = pod.home / "copy", commit
+        label = "fuzzy" if pod.run("export", copy).said("is fuzzy") else "consistent"
         try:
             app.judge(copy)
-            yield commit.consistency, None
+            yield label, None
         except (AssertionError, sqlite3.DatabaseError) as error:
-            yield commit.consistency, error
+            yield label, error
         shutil.rmtree(copy)
 
 
