@@ -40,10 +40,15 @@ class Hooks:
     def around(self) -> Iterator[None]:
         """A hook that fails is reported, and the data is saved all the same."""
         try:
-            if self._settings.before and self._settings.after:
-                with suppress(OSError):
+            try:
+                if self._settings.before and self._settings.after:
                     self._owed.touch()
-            self._run("before", self._settings.before)
+            except OSError as error:  # with no record, a kill could leave the app locked
+                self._report(
+                    "before", f"it was not run, as the state folder fails ({error.strerror})"
+                )
+            else:
+                self._run("before", self._settings.before)
             yield
         finally:
             self._after()
@@ -62,6 +67,9 @@ class Hooks:
             failure = self._call(hook) if is_url else self._execute(hook)
         except OSError as error:
             failure = str(error)
+        self._report(which, failure)
+
+    def _report(self, which: str, failure: str | None) -> None:
         if failure:
             # Not the hook itself, which may hold a token.
             self._conditions.set(

@@ -166,9 +166,18 @@ for name in {}:
 
 
 @on("file")
-@pytest.mark.parametrize("failing", [["write"], ["_overwrite"], ["write", "_overwrite"]])
-@pytest.mark.parametrize("then", ["sidecar", "restore"])
-def test_writes_to_the_state_folder_may_fail_before_a_kill(site, failing, then):
+@pytest.mark.parametrize(
+    ("failing", "then", "engine"),
+    [
+        (["write"], "sidecar", "native"),
+        (["_overwrite"], "restore", "native"),
+        (["write", "_overwrite"], "sidecar", "native"),
+        (["write", "_overwrite"], "restore", "native"),
+        (["write", "_overwrite"], "sidecar", "restic"),
+    ],
+)
+def test_writes_to_the_state_folder_may_fail_before_a_kill(site, failing, then, engine):
+    site.settings["engine"] = engine
     site.patch(FAILING_WRITES.format(failing))
     pod = site.pod("pod").write({"a": "1", "b": "1", "c": "1"})
     sidecar = pod.up()
