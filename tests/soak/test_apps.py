@@ -26,7 +26,9 @@ def verdicts(site, name, **settings):
         pod.settings["volumes"] = ",".join(f"{v}={pod.data}/{v}" for v in app.volumes)
     running = pod.start("run", "--", "bash", "-ec", f"cd {pod.data}\n{app.load}").until_ready()
     until(lambda: (pod.home / "ready").exists() or running.popen.poll(), "the load")
-    previous = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
+    previous = None
+    if settings.get("window"):  # so that no commit from before the load is judged
+        previous = ask_flush(pod.state, Clock(), force=False, timeout_s=None)
     while True:
         assert running.popen.poll() is None, running.stderr[-2000:]
         if settings.get("window"):  # unasked, since a flush's scan could hide a missed write
