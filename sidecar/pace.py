@@ -21,12 +21,14 @@ class Pace:
         self._progress = progress
         self._resting = resting
         self._save: tuple[float, float] | None = None  # when it began, and the store's `sending_s`
+        self._failures = 0  # of the store, as that save began
         self._step_began = 0.0
         self._link_share = 0.0
         self.step: tuple[int, int] | None = None  # bytes done, and in all
 
     @contextmanager
     def saving(self) -> Iterator[None]:
+        self._failures = self._store.failures.total()
         self._save = self._clock.monotonic(), self._store.sending_s
         try:
             yield
@@ -55,6 +57,8 @@ class Pace:
         return share if took_s > 1 else max(share, self._link_share)
 
     def limit(self) -> str:
+        if self._save and self._store.failures.total() > self._failures:
+            return "the store, whose requests fail"
         if self._save is None and self._resting():
             return "the pause, which is long and so must be rare"
         if self._share() >= _LINK_SHARE:

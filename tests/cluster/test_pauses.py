@@ -73,21 +73,21 @@ def test_the_app_is_resumed_even_if_no_container_is_restarted(space, user):
     pod = start(space, user, grace_s=3000, window="2s", **{"on-breach": "pause"})
     task = pod.container("ridealong")["containerID"].partition("://")[2]
 
-    def state(name):
-        found = space.get("pod", "app-0")
-        ours = found and found["metadata"]["uid"] == pod.uid
-        return Pod(found).container(name)["state"] if ours else {}
+    def runs(name):
+        """The kubelet reports no container's end until all have ended."""
+        found = hosts.run_on(pod.node, "ctr", "--namespace=k8s.io", "tasks", "list", "--quiet")
+        return pod.container(name)["containerID"].partition("://")[2] in found
 
     with kube.store_down():
         until(lambda: pod.status()["at_risk_s"] > 4, "a breach")
         assert pod.run(STATE, "reader") == "T\n"
         pod.delete()
-        until(lambda: "running" not in state("reader"), "the deletion to begin")
-        assert "running" in state("app")
+        until(lambda: not runs("reader"), "the deletion to begin")
+        assert runs("app")
         hosts.run_on(
             pod.node, "ctr", "--namespace=k8s.io", "tasks", "kill", "-a", "-s", "KILL", task
         )
-        until(lambda: "running" not in state("app"), "the app to end")
+        until(lambda: not runs("app"), "the app to end")
 
 
 def test_a_sidecar_that_is_stopped_before_its_app_waits_for_it(space):

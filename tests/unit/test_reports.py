@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ def test_progress_never_passes_its_total(monkeypatch, caplog):
 @pytest.mark.parametrize(("sending_s", "limit"), [(9, "the link to the store"), (2, "the CPU")])
 def test_the_limit_is_where_the_time_went(sending_s, limit):
     clock = SimpleNamespace(monotonic=lambda: now)
-    store = SimpleNamespace(sending_s=0, bytes={"up": 80e6}, bytes_in_flight=0)
+    store = SimpleNamespace(sending_s=0, bytes={"up": 80e6}, bytes_in_flight=0, failures=Counter())
     pace, now = Pace(clock, store, lambda *_: nullcontext(lambda _: None), lambda: False), 0
     assert pace.backlog() is None
     with pace.saving(), pace.progress("Sending", 240_000_000) as advance:
@@ -36,6 +37,8 @@ def test_the_limit_is_where_the_time_went(sending_s, limit):
         advance(80_000_000)
         assert "160.0 MB left to send, which will take about 20 s" in pace.backlog()
         assert f"The limit is {limit}" in pace.backlog()
+        store.failures["put"] += 1
+        assert pace.limit() == "the store, whose requests fail"
 
 
 def test_a_before_hook_is_not_run_if_a_kill_would_lose_its_after_hook(tmp_path):
