@@ -124,7 +124,7 @@ def test_a_volume_that_outgrows_the_memory_limit_says_so_in_each_pod(space):
     old.flush()
     assert warning(old) is None
 
-    old.run("truncate -s 1G /data/large")
+    old.run("yes | head -c 1G > /data/large")  # holes would take no memory
     old.flush()
     assert "the limit here is 300 MiB" in warning(old)
 
