@@ -157,7 +157,7 @@ def _inspect(pid: int) -> _Process:
     with suppress(FileNotFoundError, ProcessLookupError):
         if fields[20:21] == [b"0"] and int(fields[17]) > 1:
             # Its first thread has ended, and took its view in /proc along.
-            pid = int([pid, *os.listdir(f"/proc/{pid}/task")][-1])
+            pid = [pid, *map(int, os.listdir(f"/proc/{pid}/task"))][-1]
         elif fields[20:21] in ([], [b"0"]):
             return process
         try:
