@@ -124,6 +124,7 @@ spec:
                           volume_missing, volume_replaced, volume_read_only, volume_io_error,
                           volume_low_space, volume_low_inodes, volume_changed,
                           behind, fuzzy, fenced, polling, app_held, cannot_pause, low_memory_limit,
+                          slow_pause, state_unwritable, sidecar_broken,
                           before_hook_failed, after_hook_failed, history_damaged,
                           checkpoint_failed, gc_failed, verify_failed, mend_failed,
                           store_unavailable, access_denied, missing_bucket, unfit_store,
