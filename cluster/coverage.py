@@ -27,6 +27,15 @@ class Risk(NamedTuple):
 
 
 @dataclass(frozen=True)
+class StandbyCoverage:
+    claim: str
+    node: str | None  # None for one that no node can keep
+    state: str
+    lag_s: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class PodCoverage:
     namespace: str
     pod: str
@@ -36,6 +45,7 @@ class PodCoverage:
     risk: str | None
     started_empty: bool
     note: str
+    standbys: tuple[StandbyCoverage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """`status -A`: reading what a cluster means to protect, and asking its sidecars."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from backends.clock import Clock
 from backends.errors import RidealongError
 from cluster.api import Api
+from cluster.claims.objects import ClaimedVolume
+from cluster.claims.report import StandbyReport
 from cluster.controller import names, policy
-from cluster.coverage import Coverage, PodCoverage, PodShortage, describe_shortage
+from cluster.coverage import Coverage, PodCoverage, PodShortage, StandbyCoverage, describe_shortage
 from cluster.errors import ApiError, AtRisk, ClusterDenied
 from cluster.inject.request import Defaults
 from cluster.objects import Object
@@ -66,6 +69,20 @@ def read_coverage(api: Api, namespace: str | None, defaults: Defaults) -> Covera
         except RidealongError as error:
             return str(error)
 
+    @cache
+    def kept_on(node: str) -> dict[str, StandbyReport] | str:
+        try:
+            return protected.plugins.standbys(node)
+        except RidealongError as error:
+            return str(error)
+
+    def described(pod: Pod, answer: Object | str) -> PodCoverage:
+        found = coverage.describe(
+            pod, answer, events(pod.namespace) if pod.phase == "Pending" else ()
+        )
+        copies = (copy for volume in protected.volumes(pod) for copy in _standbys(volume, kept_on))
+        return replace(found, standbys=tuple(copies))
+
     pods = list(protected.pods(namespace))
     workloads = [
         LiveWorkload(kind, found)
@@ -90,14 +107,30 @@ def read_coverage(api: Api, namespace: str | None, defaults: Defaults) -> Covera
         meant = coverage.pods()
     with thread_pool(_ASKED_AT_ONCE) as pool:
         answers = list(pool.map(ask, meant))
+        list(
+            pool.map(
+                kept_on, {n for p in meant for v in protected.volumes(p) for n in v.standbys.nodes}
+            )
+        )
     return CoverageReport(
-        [
-            coverage.describe(pod, answer, events(pod.namespace) if pod.phase == "Pending" else ())
-            for pod, answer in zip(meant, answers, strict=True)
-        ],
+        list(map(described, meant, answers)),
         [describe_shortage(w, count, events(w.namespace)) for w, count in coverage.short_of_pods()],
         unchecked,
     )
+
+
+def _standbys(
+    volume: ClaimedVolume, kept_on: Callable[[str], dict[str, StandbyReport] | str]
+) -> Iterator[StandbyCoverage]:
+    claim, record = volume.claim[1], volume.standbys
+    for node in record.nodes:
+        if isinstance(reports := kept_on(node), str):
+            yield StandbyCoverage(claim, node, "unreachable", error=reports)
+        else:
+            report = reports.get(volume.id) or StandbyReport(None, "starting")
+            yield StandbyCoverage(claim, node, report.state, report.lag_s, report.error)
+    for _ in range(record.wanted - len(record.nodes)):
+        yield StandbyCoverage(claim, None, "missing", error=record.problem or None)
 
 
 def _has_policies(api: Api) -> bool:

@@ -10,8 +10,10 @@ from typing import Literal
 from backends.clock import Clock
 from backends.errors import BadSettings, RidealongError
 from cluster.api import Api
+from cluster.claims.warming import Warming
+from cluster.controller.watched import SPOT_TAINTS
 from cluster.errors import ApiError, ClusterDenied, NotDrained, Unsaved
-from cluster.objects import mapping
+from cluster.objects import Object, entries, mapping
 from cluster.pods import Pod
 from cluster.protected import ProtectedPods
 
@@ -37,6 +39,7 @@ class PodOutcome:
     replacement: str | None = None
     new_node: str | None = None
     message: str | None = None
+    warmed_node: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,17 +64,20 @@ class EvacuationReport:
 
 
 class Evacuation:
-    def __init__(self, api: Api, clock: Clock, node: str, timeout_s: float) -> None:
+    def __init__(
+        self, api: Api, clock: Clock, node: str, timeout_s: float, warm_s: float | None = None
+    ) -> None:
         self._api = api
         self._protected = ProtectedPods(api, clock, lasting_only=True)
         self._clock = clock
         self._node = node
         self._deadline = clock.monotonic() + timeout_s
+        self._warm_s = warm_s
         self._flushed_at: dict[str, float] = {}
         self._histories: dict[str, str | None] = {}
 
     def run(self, *, drain: bool, dry_run: bool) -> EvacuationReport:
-        self._cordon(dry_run)
+        node = self._cordon(dry_run)
         found = self._protected.pods(fieldSelector=f"spec.nodeName={self._node}")
         running = [
             pod
@@ -86,13 +92,39 @@ class Evacuation:
             outcomes = _in_parallel(pods, self._flush)
             if drain:
                 flushed = dict(zip((pod.uid for pod in pods), outcomes, strict=True))
-                outcomes = _in_parallel(pods, lambda pod: self._move(pod, flushed[pod.uid]))
+                outcomes = self._drain(node, pods, flushed)
         return EvacuationReport(self._node, dry_run, outcomes, len(running) - len(pods))
 
-    def _cordon(self, dry_run: bool) -> None:
+    def _drain(
+        self, node: Object, pods: list[Pod], flushed: dict[str, PodOutcome]
+    ) -> list[PodOutcome]:
+        saved = (
+            pod for pod in pods if flushed[pod.uid].result == "saved" and not _why_it_stays(pod)
+        )
+        cold = {pod.uid for pod in saved if self._protected.volumes(pod)}
+        if not (cold and (warm_s := self._time_to_warm_s(node))):
+            return _in_parallel(pods, lambda pod: self._move(pod, flushed[pod.uid]))
+        deadline = self._clock.monotonic() + warm_s
+
+        def warm_and_move(pod: Pod) -> PodOutcome:
+            about = f"{pod.namespace}/{pod.name}", self._protected.volumes(pod)
+            warmed = warming.wait(*about, deadline) if pod.uid in cold else None
+            return replace(self._move(pod, flushed[pod.uid]), warmed_node=warmed)
+
+        with Warming(self._api, self._clock, self._protected.plugins, self._node) as warming:
+            return _in_parallel(pods, warm_and_move)
+
+    def _time_to_warm_s(self, node: Object) -> float:
+        """After a spot notice, the last saves must not wait."""
+        if self._warm_s is not None:
+            return min(self._warm_s, self._left_s())
+        taints = {taint["key"] for taint in entries(mapping(node, "spec"), "taints")}
+        return 0 if taints.intersection(SPOT_TAINTS) else self._left_s() / 2
+
+    def _cordon(self, dry_run: bool) -> Object:
         path = f"/api/v1/nodes/{self._node}" + ("?dryRun=All" if dry_run else "")
         try:
-            self._api.patch(path, {"spec": {"unschedulable": True}})
+            return self._api.patch(path, {"spec": {"unschedulable": True}})
         except ApiError as error:
             if error.code != 404:
                 raise

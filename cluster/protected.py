@@ -16,15 +16,15 @@ class ProtectedPods:
 
     def __init__(self, api: Api, clock: Clock, *, lasting_only: bool) -> None:
         self._sidecars = Sidecars(api)
-        self._plugins = Plugins(api, clock)
+        self.plugins = Plugins(api, clock)
         self._lasting_only = lasting_only
         self.pods = self._sidecars.pods
 
     def volumes(self, pod: Pod) -> list[ClaimedVolume]:
-        return self._plugins.volumes_of(pod, lasting_only=self._lasting_only)
+        return self.plugins.volumes_of(pod, lasting_only=self._lasting_only)
 
     def ignore_claims(self) -> None:
-        self._plugins.volumes = {}
+        self.plugins.volumes = {}
 
     def covers(self, pod: Pod) -> bool:
         return bool(pod.sidecar or self.volumes(pod))
@@ -36,21 +36,21 @@ class ProtectedPods:
         """Whether the pod has ended, and its node is not done with one of its claims."""
         volumes = self.volumes(pod) if pod.finished and pod.leaving else []
         try:
-            return bool(volumes) and any(self._plugins.statuses(pod, volumes))
+            return bool(volumes) and any(self.plugins.statuses(pod, volumes))
         except Unsaved:
             return True
 
     def flush(self, pod: Pod, timeout_s: float) -> Object:
         """Returns the sidecar's commit, or else the first claim's."""
         volumes = self.volumes(pod)
-        commit = self._plugins.flush(pod, volumes, timeout_s) if volumes else {}
+        commit = self.plugins.flush(pod, volumes, timeout_s) if volumes else {}
         return self._sidecars.flush(pod, timeout_s) if pod.sidecar or not volumes else commit
 
     def status(self, pod: Pod) -> Object:
         if not (volumes := self.volumes(pod)):
             return self._sidecars.status(pod)
         claims = {}
-        for volume, status in zip(volumes, self._plugins.statuses(pod, volumes), strict=True):
+        for volume, status in zip(volumes, self.plugins.statuses(pod, volumes), strict=True):
             if status is None:
                 raise Unsaved(f"Claim {volume.claim[1]} is not in use on the pod's node.")
             claims[volume.claim[1]] = status

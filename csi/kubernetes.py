@@ -9,12 +9,16 @@ from backends.clock import Clock
 from backends.errors import RidealongError
 from cluster.api import Api
 from cluster.claims import names
+from cluster.claims.objects import VOLUMES, read_volume
 from cluster.claims.secrets import Secrets
+from cluster.claims.standbys import label
 from cluster.controller import watched
 from cluster.controller.informer import Informer
 from cluster.controller.tasks import Event
 from cluster.objects import Object, mapping
 from csi.node.record import PodRef
+from csi.node.standby import Assignment
+from csi.services.requests import could_be_ours
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +39,10 @@ class Kubernetes:
         self._clock = Clock()
         read = partial(flush_request, taints=taints)
         self._node = Informer(api, self._clock, "/api/v1/nodes", read, node_name)
+        self._standbys = Informer(api, self._clock, VOLUMES, read_volume, label=label(node_name))
 
     def start(self) -> None:
-        for work in (self._node.run, self._refresh_secrets):
+        for work in (self._node.run, self._standbys.run, self._refresh_secrets):
             threading.Thread(target=work, name="kubernetes", daemon=True).start()
 
     def _refresh_secrets(self) -> None:
@@ -48,6 +53,11 @@ class Kubernetes:
     @property
     def flush_request(self) -> str | None:
         return self._node.only() or None
+
+    @property
+    def standbys(self) -> dict[str, Assignment]:
+        volumes = (v for v in self._standbys.all() if could_be_ours(v.id) and not v.is_released)
+        return {volume.id: Assignment(volume.context, volume.capacity) for volume in volumes}
 
     def warn(self, pod: PodRef, reason: str, message: str) -> None:
         """The kubelet makes no Event when an unpublish fails. Events expire, so repeat hourly."""

@@ -124,7 +124,7 @@ class Plugin:
             log.info("Serving %s on %s.", DRIVER, config.endpoint)
             while not self._stopping.wait(_TICK_S):
                 self._ticked_at = time.monotonic()
-                node.tick(cluster.flush_request if cluster else None)
+                node.tick(*((cluster.flush_request, cluster.standbys) if cluster else (None, {})))
 
     def _serve_grpc(self, stack: ExitStack, node: Node) -> None:
         config = self._config

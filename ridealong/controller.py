@@ -12,7 +12,7 @@ from backends.clock import Clock
 from backends.errors import BadSettings
 from cluster.api import connect
 from cluster.controller.controller import Controller, ControllerConfig
-from cluster.controller.witness import read_lease
+from cluster.controller.witness import read_lease, watch_lease
 from ridealong import injection, pod_files, values, volume_type
 from ridealong.settings import Settings
 from volumes.host import signals
@@ -62,8 +62,9 @@ def run(settings: Settings, kubeconfig: str | None, context: str | None) -> None
     controller.run()
 
 
-def witness(settings: Settings) -> None:
-    report = read_lease(settings.remote(head_only=True))
+def witness(settings: Settings, watch_s: float | None) -> None:
+    remote = settings.remote(head_only=True)
+    report = read_lease(remote) if watch_s is None else watch_lease(remote, watch_s)
     print(line := msgspec.json.encode(report).decode())
     if settings.in_pod:
         pod_files.write_termination_message(line)

@@ -1,9 +1,14 @@
 """`follow` as a process: its signals and its endpoints."""
 
+import os
 import signal
+import sys
 import threading
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+
+import msgspec
 
 from backends.metered import MeteredStore
 from initrestore.follow import Following
@@ -14,13 +19,14 @@ from volumes.host.signals import STOPPING
 from volumes.state import StateFolder
 
 _GRACE_S = 2  # a pass that is cut short leaves files that must be read again
+_REPORT_EVERY_S = 0.5
 
 
 class _Overdue(BaseException):
     pass
 
 
-def follow(settings: Settings, *, once: bool) -> None:
+def follow(settings: Settings, *, once: bool, as_json: bool) -> None:
     linux.keep_heap_small()
     config, remote = settings.config(), settings.remote()
     store = MeteredStore(remote.store)
@@ -28,7 +34,11 @@ def follow(settings: Settings, *, once: bool) -> None:
         following = Following(config, replace(remote, store=store), state, logs.progress)
         if once:
             following.once()
+            if as_json:
+                _print_status(following)
             return
+        if as_json:
+            threading.Thread(target=_report, args=[following], daemon=True).start()
         if listen := settings.listen():
             from initrestore.follow_endpoints import serve_http
 
@@ -40,6 +50,18 @@ def follow(settings: Settings, *, once: bool) -> None:
             finally:
                 signal.signal(signal.SIGALRM, signal.SIG_IGN)
         following.settle()
+
+
+def _print_status(following: Following) -> None:
+    """In one write, since the log may share the pipe."""
+    os.write(sys.stdout.fileno(), msgspec.json.encode(following.status()) + b"\n")
+
+
+def _report(following: Following) -> None:
+    with suppress(BrokenPipeError):
+        while True:
+            _print_status(following)
+            time.sleep(_REPORT_EVERY_S)
 
 
 def _stop_on_signals() -> threading.Event:

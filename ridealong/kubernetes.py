@@ -27,10 +27,17 @@ def _checked(name: str, kind: str) -> str:
 
 
 def evacuate(
-    cluster: Api, node: str, timeout_s: float, *, drain: bool, dry_run: bool, as_json: bool
+    cluster: Api,
+    node: str,
+    timeout_s: float,
+    warm_s: float | None,
+    *,
+    drain: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     node = _checked(node.removeprefix("node/"), "node")
-    report = Evacuation(cluster, Clock(), node, timeout_s).run(drain=drain, dry_run=dry_run)
+    report = Evacuation(cluster, Clock(), node, timeout_s, warm_s).run(drain=drain, dry_run=dry_run)
     if as_json:
         print(render.as_json(report))
     elif report.pods:
@@ -49,8 +56,11 @@ def status(cluster: Api, namespace: str | None, *, as_json: bool, check: bool) -
     if as_json:
         print(render.as_json(found))
     elif found.pods or found.workloads:
-        titles = ("NAMESPACE", "POD", "NODE", "STATE", "AT RISK", "WINDOW", "NOTE")
-        print(render.table([titles, *map(_listed, found.pods), *map(_short, found.workloads)]))
+        titles = ("NAMESPACE", "POD", "NODE", "STATE", "AT RISK", "WINDOW", "STANDBY", "NOTE")
+        rows = [titles, *map(_listed, found.pods), *map(_short, found.workloads)]
+        if not any(pod.standbys for pod in found.pods):
+            rows = [(*row[:-2], row[-1]) for row in rows]
+        print(render.table(rows))
     else:
         print("There are no protected pods.")
     if found.unchecked:
@@ -65,7 +75,8 @@ def _risk(seconds: float | None) -> str:
 
 def _outcome(pod: PodOutcome) -> tuple[str, ...]:
     place = pod.replacement and f"Now {pod.replacement} on {pod.new_node}."
-    note = " ".join(filter(None, (place, pod.message)))
+    warmed = pod.warmed_node and f"A copy was warmed on {pod.warmed_node}."
+    note = " ".join(filter(None, (place, warmed, pod.message)))
     return f"{pod.namespace}/{pod.pod}", pod.result, _risk(pod.at_risk_s), note
 
 
@@ -74,9 +85,22 @@ def _listed(pod: PodCoverage) -> tuple[str, ...]:
     window = f"{found['window_s']:g} s" if found.get("window_s") else "-"
     state = found.get("state") or pod.risk or "unknown"
     risk = "everything" if pod.risk == UNPROTECTED else _risk(found.get("at_risk_s"))
-    return pod.namespace, pod.pod, pod.node or "-", state, risk, window, pod.note
+    note = " ".join(filter(None, (pod.note, *dict.fromkeys(each.error for each in pod.standbys))))
+    return pod.namespace, pod.pod, pod.node or "-", state, risk, window, _standbys(pod), note
+
+
+def _standbys(pod: PodCoverage) -> str:
+    """Each node, with the claim that lags most there."""
+    worst_last = sorted(pod.standbys, key=lambda each: (each.lag_s is None, each.lag_s or 0))
+    shown = [
+        f"{node} ({each.state if each.lag_s is None else f'{each.lag_s:.1f} s'})"
+        if node
+        else "missing"
+        for node, each in {each.node: each for each in worst_last}.items()
+    ]
+    return ", ".join(shown) or "-"
 
 
 def _short(workload: PodShortage) -> tuple[str, ...]:
     name = f"{workload.kind.lower()}/{workload.name}"
-    return workload.namespace, name, "-", "missing_pods", "unknown", "-", workload.note
+    return workload.namespace, name, "-", "missing_pods", "unknown", "-", "-", workload.note

@@ -8,3 +8,8 @@ VOLUME = "data"  # the one volume in a claim's new history
 FLUSH = "csi.ridealong.dev/flush"
 # On a PersistentVolume, which no claim's author can edit: its pod's last rescheduling, as JSON.
 MOVED = "controller.ridealong.dev/moved"
+# Likewise: the nodes that keep a standby, as JSON, and the start of a label for each of them.
+STANDBYS = "controller.ridealong.dev/standbys"
+STANDBY_LABEL = "standby.ridealong.dev/"
+# On a cordoned node: `evacuate` asks for a standby of each claim that is in use there.
+WARM = "csi.ridealong.dev/warm"

@@ -1,9 +1,10 @@
 """The fields that we need of a PersistentVolume and of a plugin's pod. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from cluster.claims.names import DRIVER, MOVED
+from cluster.claims.names import DRIVER, MOVED, STANDBY_LABEL, STANDBYS
+from cluster.claims.standbys import Standbys, read
 from cluster.objects import Object, mapping
 from cluster.pods import Pod
 
@@ -23,6 +24,8 @@ class ClaimedVolume:
     claim_uid: str
     moved: str  # the annotation of that name
     capacity: str = "0"  # a quantity
+    standbys: Standbys = field(default_factory=Standbys)
+    standby_labels: frozenset[str] = frozenset()
 
     @property
     def claim_reference(self) -> Object:
@@ -48,6 +51,8 @@ def read_volume(found: Object) -> ClaimedVolume | None:
         claim.get("uid", ""),
         mapping(metadata, "annotations").get(MOVED, ""),
         mapping(spec, "capacity").get("storage", "0"),
+        read(mapping(metadata, "annotations").get(STANDBYS, "")),
+        frozenset(key for key in mapping(metadata, "labels") if key.startswith(STANDBY_LABEL)),
     )
 
 

@@ -8,7 +8,9 @@ from datetime import datetime
 from typing import Protocol
 
 from backends.errors import BadSettings
+from cluster.claims import standbys
 from cluster.claims.names import VOLUME
+from cluster.claims.sizes import size_for
 from cluster.objects import PREFIX
 from sidecar.calendar import Schedule
 from snapshots.config import Config
@@ -20,8 +22,12 @@ Context = Mapping[str, str]
 # These are the sidecar's settings of the same names.
 SETTINGS = ("window", "lease-ttl", "keep", "exclude", "allow-empty", "consistency", "max-pause")
 _SWITCHES = {"reserve": False, "local-sync": True, "reschedule": False}
-OF_A_CLASS = ("secret", "naming", "destroy-after", *_SWITCHES, *SETTINGS)
-OF_A_CLAIM = ("name", "seed-from", "seed-at", *SETTINGS)
+STANDBY = "standby"  # only the controller uses it, and reads a claim's afresh
+_OF_EITHER = (*SETTINGS, STANDBY)
+OF_A_CLASS = ("secret", "naming", "destroy-after", *_SWITCHES, *_OF_EITHER)
+OF_A_CLAIM = ("name", "seed-from", "seed-at", *_OF_EITHER)
+_FACTS = ("name", "size", "history", "claim", "volume", "source")
+_SPENT = ("seed-from", "seed-at", "source-id")  # of use only when the volume was made
 KUBERNETES = "csi.storage.k8s.io/"
 SECRET = re.compile(r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?")
 _LONGEST, _LONGEST_EXCLUDE = 253, 1500  # bytes; CSI allows a context 4 KiB in all
@@ -65,16 +71,28 @@ def is_on(context: Context, switch: str) -> bool:
 
 def of_class(parameters: Mapping[str, str], parsers: Parsers) -> dict[str, str]:
     ours = {name: value for name, value in parameters.items() if not name.startswith(KUBERNETES)}
-    for name in sorted(ours.keys() & {*OF_A_CLAIM} - {*SETTINGS}):
+    for name in sorted(ours.keys() & {*OF_A_CLAIM} - {*_OF_EITHER}):
         raise BadSettings(f"Only a claim may set {name}, as the annotation {PREFIX}{name}.")
     return _checked(ours, OF_A_CLASS, "The class's parameter ", parsers)
 
 
 def of_claim(annotations: Mapping[str, str], parsers: Parsers) -> dict[str, str]:
     given = annotated(annotations)
-    for name in sorted(given.keys() & {*OF_A_CLASS} - {*SETTINGS}):
+    for name in sorted(given.keys() & {*OF_A_CLASS} - {*_OF_EITHER}):
         raise BadSettings(f"Only a StorageClass may set {name}. Remove {PREFIX}{name}.")
     return _checked(given, OF_A_CLAIM, f"The claim's annotation {PREFIX}", parsers)
+
+
+def of_volume(volume_id: str, context: Context, parsers: Parsers) -> dict[str, str]:
+    """Check a context again, since a PersistentVolume may have been written by hand."""
+    given = dict(context)
+    facts = {key: given.pop(key) for key in _FACTS if key in given}
+    if "size" in facts:
+        if not (facts["size"].isascii() and facts["size"].isdecimal()):
+            raise BadSettings("The volume's attribute size is not a number of bytes.")
+        size_for(int(facts["size"][:20]))
+    ours = {key: value for key, value in given.items() if "/" not in key and key not in _SPENT}
+    return {"name": volume_id} | facts | of_class(ours, parsers)
 
 
 def annotated(annotations: Mapping[str, str]) -> dict[str, str]:
@@ -105,6 +123,8 @@ def _value(name: str, text: str, parsers: Parsers) -> str:
         raise BadSettings(f"it is longer than {most:,} bytes")
     if name in _SWITCHES:
         return str(parsers.boolean(text)).lower()
+    if name == STANDBY:
+        return str(standbys.count(text))
     if name == "secret":
         if not SECRET.fullmatch(text):
             raise BadSettings(f"{text!r} is not the name of a Secret in the driver's namespace")

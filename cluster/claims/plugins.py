@@ -5,10 +5,14 @@ import threading
 from functools import cached_property
 from itertools import count
 
+import msgspec
+
 from backends.clock import Clock
+from backends.errors import RidealongError
 from cluster.api import Api
 from cluster.claims import names
 from cluster.claims.objects import VOLUMES, ClaimedVolume, read_volume
+from cluster.claims.report import StandbyReport
 from cluster.errors import ClusterDenied, Unsaved
 from cluster.objects import Object, entries, mapping
 from cluster.pods import Pod
@@ -53,11 +57,22 @@ class Plugins:
         """None for a volume that the pod's node does not have in use."""
         if not pod.node:
             return [None] * len(volumes)
-        if not (plugins := self._plugins(fieldSelector=f"spec.nodeName={pod.node}")):
-            raise Unsaved(f"No ridealong plugin runs on {pod.node}, so its claims are not saved.")
-        report = self._api.get(f"{plugins[0].path}:{plugins[0].plugin_port}/proxy/status")
-        found = {each["volume"]: each["status"] for each in entries(report, "volumes")}
+        listed = entries(self._report(pod.node), "volumes")
+        found = {each["volume"]: each["status"] for each in listed}
         return [found.get(volume.id) for volume in volumes]
+
+    def standbys(self, node: str) -> dict[str, StandbyReport]:
+        try:
+            return msgspec.convert(
+                mapping(self._report(node), "standbys"), dict[str, StandbyReport]
+            )
+        except msgspec.ValidationError as error:
+            raise RidealongError(f"The plugin of {node} is of a later version ({error}).") from None
+
+    def _report(self, node: str) -> Object:
+        if not (plugins := self._plugins(fieldSelector=f"spec.nodeName={node}")):
+            raise Unsaved(f"No ridealong plugin runs on {node}, so its claims are not saved.")
+        return self._api.get(f"{plugins[0].path}:{plugins[0].plugin_port}/proxy/status")
 
     def flush(self, pod: Pod, volumes: list[ClaimedVolume], timeout_s: float) -> Object:
         """Only on a cordoned node. This takes no exec, which in a privileged pod would be root."""

@@ -18,12 +18,14 @@ from cluster.controller.policy import Move
 from cluster.controller.reschedule import RescheduleHold
 from cluster.controller.tasks import CONFLICT, GONE, Delete, Event, Evict, unless
 from cluster.controller.watched import WatchedPod
-from cluster.controller.witness import LeaseReport, read_lease
+from cluster.controller.witness import STUMBLE_S, LeaseReport, read_lease
+from snapshots.history.lease import OWNERS_TURN_S
 
 # A volume that is low on space would be as low on another node.
-_CAUSES = (NODE_LOST, "volume_io_error", "volume_read_only", POOL_FULL)
+_CAUSES = ("volume_io_error", "volume_read_only", POOL_FULL)
 _AFTER = timedelta(seconds=5)
 _FRESH = timedelta(seconds=30)
+_OWNERS_TURN = timedelta(seconds=OWNERS_TURN_S)
 MOST_AGE_S = 15 * 60
 
 
@@ -32,6 +34,7 @@ class LeaseAnswer:
     asked_at: datetime
     report: LeaseReport | None
     trouble: str = ""
+    back_at: datetime | None = None  # when the store first answered again, if it was down
 
 
 def cause(pod: WatchedPod, found: Mapping[str, Fault]) -> str | None:
@@ -39,8 +42,9 @@ def cause(pod: WatchedPod, found: Mapping[str, Fault]) -> str | None:
     if pod.protected or not all(is_on(volume.context, "reschedule") for volume in pod.volumes):
         return None
     # A pod that is leaving a lost node still keeps its successor from a ReadWriteOncePod claim.
-    kinds = (NODE_LOST,) if NODE_LOST in found else () if pod.leaving else _CAUSES
-    faults = ((kind, found[kind]) for kind in kinds if kind in found)
+    if NODE_LOST in found:
+        return NODE_LOST
+    faults = ((kind, found[kind]) for kind in _CAUSES if kind in found and not pod.leaving)
     return next((kind for kind, f in faults if f.seen and f.seen - f.since >= _AFTER), None)
 
 
@@ -69,6 +73,9 @@ def hold(
         allowed_s = float("inf") if kind == POOL_FULL else most_age_s
         if found := reschedule.judge(answer.report, kind, allowed_s):
             return found
+        in_doubt = answer.back_at and answer.asked_at - answer.back_at < _OWNERS_TURN
+        if kind == NODE_LOST and answer.report.lease == "expired" and in_doubt:
+            return RescheduleHold("lease_held", "the store was down, so it may yet renew its lease")
     return False
 
 
@@ -83,9 +90,14 @@ class AskStore:
     answers: MutableMapping[str, LeaseAnswer] = field(compare=False)
 
     def run(self, api: Api) -> None:
+        last = self.answers.get(self.volume.uid)
         try:
             remote = replace(self.stores.open(self.volume.context)[0], patience_s=0)
-            self.answers[self.volume.uid] = LeaseAnswer(self.at, read_lease(remote))
+            began, report = remote.clock.monotonic(), read_lease(remote)
+            taken = timedelta(seconds=remote.clock.monotonic() - began)
+            was_down = taken.total_seconds() > STUMBLE_S or (last and not last.report)
+            back_at = self.at + taken if was_down else last.back_at if last else None
+            self.answers[self.volume.uid] = LeaseAnswer(self.at, report, back_at=back_at)
         except RidealongError as error:
             self.answers[self.volume.uid] = LeaseAnswer(self.at, None, str(error).rstrip("."))
             raise  # so that the runner backs off

@@ -16,6 +16,7 @@ from cluster.claims.stores import Stores
 from cluster.controller import certificates, names, policy, registration, watched, witness
 from cluster.controller.admission import Admission, replacing
 from cluster.controller.certificates import KeyPair
+from cluster.controller.heartbeats import Heartbeats
 from cluster.controller.informer import Informer
 from cluster.controller.leader import Election
 from cluster.controller.metrics import ControllerMetrics
@@ -25,7 +26,7 @@ from cluster.controller.polling import Poller
 from cluster.controller.task_runner import TaskRunner
 from cluster.controller.tasks import Patch, Task, TaskKey
 from cluster.controller.volume_type import VolumeType
-from cluster.controller.watched import WatchedPlugin, WatchedPod
+from cluster.controller.watched import WatchedNode, WatchedPlugin, WatchedPod, WatchedReplica
 from cluster.controller.witness import Witness
 from cluster.inject.request import Defaults
 from cluster.objects import Object
@@ -33,7 +34,10 @@ from volumes.host.http_server import HttpOptions, Reply, serve
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 1.0
+_TICK_S, _HURRIED_TICK_S = (
+    1.0,
+    0.2,
+)  # a failover takes several plans, each after the last one's tasks
 _HUNG_S = 60.0
 _LINGER_S = 5.0  # until no API server sends reviews here
 HTTP = HttpOptions(
@@ -44,6 +48,8 @@ HTTP = HttpOptions(
     max_connections=256,
     max_running_routes=16,
 )
+
+_AnyPod = WatchedPod | WatchedPlugin | WatchedReplica | Witness
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Controller:
         self._informers: list[Informer[Any]] = [
             *(self._policies, self._pods, self._nodes, self._certificates, self._webhooks)
         ]
+        self._heartbeats = Heartbeats(api, clock)  # without them, a node is lost once NotReady
         self._election = Election(api, clock, config.namespace, config.identity)
         self._poller = Poller(clock, config.poll_s, self._pods_to_poll)
         self._admission = Admission(api, clock, self._policies, config.defaults)
@@ -93,9 +100,13 @@ class Controller:
         self._crash: Exception | None = None
         self._ticked_at = clock.monotonic()
 
-    def _read_pod(self, found: Object) -> WatchedPod | WatchedPlugin | Witness | None:
-        plugin = watched.read_plugin(found, self._config.namespace)
-        return plugin or witness.read(found) or watched.read_pod(found)
+    def _read_pod(self, found: Object) -> _AnyPod | None:
+        namespace = self._config.namespace
+        own = watched.read_plugin(found, namespace) or watched.read_replica(found, namespace)
+        return own or witness.read(found) or watched.read_pod(found)
+
+    def _nodes_now(self) -> list[WatchedNode]:
+        return self._heartbeats.applied_to(self._nodes.all())
 
     def stop(self) -> None:
         self._stopping.set()
@@ -111,6 +122,7 @@ class Controller:
             ("POST", registration.PLACEMENT_PATH): partial(self._review, self._place),
         }
         pollers = [self._poller.run, *([self._volumes.poller.run] if self._volumes else [])]
+        pollers += self._heartbeats.informer.run, self._heartbeats.run
         with (
             serve(self._config.listen, probes, HTTP),
             serve(self._config.webhook, webhook, HTTP, self._tls),
@@ -118,7 +130,9 @@ class Controller:
             for work in (*(m.run for m in self._informers), self._election.run, *pollers):
                 threading.Thread(target=self._supervise, args=[work], daemon=True).start()
             log.info("Started as %s.", self._config.identity)
-            while not self._stopping.wait(_TICK_S):
+            while not self._stopping.wait(
+                _HURRIED_TICK_S if self._heartbeats.has_news else _TICK_S
+            ):
                 self._tick()
             self._task_runner.close()
             for runner in self._volumes.runners if self._volumes else ():
@@ -141,7 +155,7 @@ class Controller:
     def _count_task(self, kind: str, done: bool) -> None:
         self._metrics.tasks.labels(kind, "done" if done else "failed").inc()
 
-    def _led(self) -> list[WatchedPod | WatchedPlugin | Witness]:
+    def _led(self) -> list[_AnyPod]:
         return self._pods.all() if self._election.leading else []
 
     def _pods_to_poll(self) -> list[WatchedPod]:
@@ -162,12 +176,13 @@ class Controller:
             self._clock.now(),
             [pod for pod in pods if isinstance(pod, WatchedPod)],
             [pod for pod in pods if isinstance(pod, Witness)],
-            self._nodes.all(),
+            self._nodes_now(),
             policies,
             registration.registered(policies, (self._webhooks.only() or {}).get("webhooks", [])),
             self._poller.answers,
             self._task_runner.failures,
             self._volumes.state() if self._volumes else ClaimState(),
+            [pod for pod in pods if isinstance(pod, WatchedReplica)],
         )
         plan = Plan(state, self._config.image, self._config.most_failing)
         self._metrics.show(plan.counts)
@@ -217,7 +232,9 @@ class Controller:
         return response
 
     def _place(self, request: Object) -> Object:
-        spec = self._volumes and self._volumes.place(request["object"], request["namespace"])
+        pods = (pod for pod in self._pods.all() if isinstance(pod, WatchedPod))
+        new = request["object"], request["namespace"]
+        spec = self._volumes and self._volumes.place(*new, pods, self._nodes_now())
         return {"uid": request["uid"], "allowed": True} | (replacing(spec=spec) if spec else {})
 
     def _review(self, answer: Callable[[Object], Object], body: bytes) -> Reply:

@@ -1,7 +1,7 @@
 """What is wrong with a pod, from its node and its sidecar. No I/O."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from cluster.controller import names, times
 from cluster.controller.policy import Policy
@@ -20,6 +20,7 @@ VOLUME_FAULTS = tuple(
     for kind in ("missing", "replaced", "read_only", "io_error", "low_space", "low_inodes")
 )
 _MISSES = 3  # failed polls in a row
+_SAME_LOSS = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ def faults(
         # A sidecar that does not answer has not been shown to have recovered.
         found = {k: Fault(v, "", None) for k, v in known.items() if k not in _OURS}
     if node and node.lost_since:
-        found[NODE_LOST] = Fault(node.lost_since, f"Its node, {node.name}, is not ready.", now)
+        # Replicas, and the two signs, each date one loss a little differently.
+        since = known.get(NODE_LOST, node.lost_since)
+        since = since if abs(node.lost_since - since) < _SAME_LOSS else node.lost_since
+        sign = "is not ready" if node.not_ready_since else "sends no heartbeat"
+        found[NODE_LOST] = Fault(since, f"Its node, {node.name}, {sign}.", now)
     elif answer and answer.failures >= _MISSES and not pod.leaving:
         whose = "Its sidecar or its node's plugin" if pod.protected else "Its node's plugin"
         message = (

@@ -29,12 +29,14 @@ class Informer(Generic[T]):
         path: str,
         parse: Callable[[Object], T | None],
         name: str | None = None,
+        label: str | None = None,
     ) -> None:
         self._api = api
         self._clock = clock
         self._path = path
         self._parse = parse
         self._selector = {"fieldSelector": f"metadata.name={name}"} if name else {}
+        self._selector |= {"labelSelector": label} if label else {}
         self._items: dict[str, T] = {}
         self.fresh = False  # False while the copy may be out of date, so do not act on it
 

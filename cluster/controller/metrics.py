@@ -13,6 +13,7 @@ _COUNTED = {
     "conditions": ("type", "Pods with each condition."),
     "notified": ("type", "Pods whose condition has outlasted a Notify reaction's threshold."),
     "held": ("reason", "Pods that are due to be rescheduled, and are not."),
+    "standbys": ("state", "Standby copies that are ready, behind, or missing for lack of a node."),
 }
 _BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 1, 5)
 

@@ -12,6 +12,7 @@ FLUSHED = "controller.ridealong.dev/flushed"
 STARTED_EMPTY = "controller.ridealong.dev/started-empty"  # when its name began a history
 ORIGIN = "controller.ridealong.dev/origin"  # as its policy had it when the pod was made
 STATE_CLAIM_LIKE = "controller.ridealong.dev/state-claim-like"
+LOST_TAINT = "ridealong.dev/node-lost"
 WITNESS = "controller.ridealong.dev/witness"  # a label: the UID of the pod that it asks about
 
 

@@ -10,17 +10,30 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from cluster.claims.objects import ClaimedVolume
-from cluster.controller import claim_health, claim_moves, health, names, reschedule, summary, times
+from cluster.controller import (
+    claim_health,
+    claim_moves,
+    health,
+    lost_nodes,
+    names,
+    placement,
+    reschedule,
+    summary,
+    times,
+)
 from cluster.controller.annotations import PodAnnotations
 from cluster.controller.claim_moves import LeaseAnswer, MovePod
 from cluster.controller.health import NODE_LOST, Fault
 from cluster.controller.policy import Move, Policy, matching
 from cluster.controller.polling import PollResult
 from cluster.controller.reschedule import RescheduleHold
+from cluster.controller.standby_choice import Layout, Pools
+from cluster.controller.standby_plan import StandbyPlan
 from cluster.controller.summary import PolicyTotals
 from cluster.controller.tasks import Delete, Evict, MakeClaim, StartWitness, Task, TaskKey
-from cluster.controller.watched import WatchedNode, WatchedPod
+from cluster.controller.watched import WatchedNode, WatchedPod, WatchedReplica
 from cluster.controller.witness import Witness
+from snapshots.history.lease import OWNERS_TURN_S
 
 _Diagnosis = tuple[WatchedPod, Policy | None, dict[str, Fault]]
 
@@ -32,6 +45,8 @@ class ClaimState:
     volumes: Mapping[tuple[str, str], ClaimedVolume] = field(default_factory=dict)  # by claim
     plugins: Mapping[str, PollResult] = field(default_factory=dict)  # by node
     leases: Mapping[str, LeaseAnswer] = field(default_factory=dict)  # by the volume's UID
+    standbys_wanted: Mapping[str, int] = field(default_factory=dict)  # by the volume's id
+    all_polled: bool = True  # each plugin has been asked at least once
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,7 @@ class ClusterState:
     answers: Mapping[str, PollResult]
     failures: Mapping[TaskKey, str]  # why a task last failed
     claims: ClaimState = field(default_factory=ClaimState)
+    replicas: Sequence[WatchedReplica] = ()
 
     def with_claims(self) -> "ClusterState":
         """The same, with each pod's volumes, and its plugin's part in its answer."""
@@ -76,11 +92,16 @@ class Plan:
         of_policies = (move for policy in state.policies for move in policy.moves)
         moved = reschedule.recent((*of_policies, *of_claims), state.now)
         self._similar = reschedule.SimilarFailures(
-            {pod.uid: found for pod, _, found in cases}, moved
+            {pod.uid: found for pod, _, found in cases},
+            {pod.uid: pod.node or "" for pod in state.pods},
+            moved,
         )
 
         for case in cases:
             self._plan_pod(*case)
+        self.tasks |= lost_nodes.upkeep(self._nodes, state.replicas, state.now)
+        if state.claims.volumes:
+            self._plan_copies()
         for witness in self._witnesses.values():
             self.tasks["dismiss", witness.uid] = Delete(witness)
         pods = {pod.uid: pod for pod in state.pods}
@@ -88,6 +109,17 @@ class Plan:
             totals, registered = self._totals[policy.uid], policy.uid in state.registered
             if patch := summary.patch(policy, totals, pods, registered, state.now):
                 self.tasks["status", policy.uid] = patch
+
+    def _plan_copies(self) -> None:
+        state, claims = self._state, self._state.claims
+        volumes = list(claims.volumes.values())
+        where = Layout(self._nodes, state.pods), Pools(claims.plugins, volumes, state.now)
+        standbys = StandbyPlan(
+            *where, volumes, claims.standbys_wanted, state.now, all_polled=claims.all_polled
+        )
+        self.tasks |= standbys.tasks
+        self.counts.update(standbys.counts)
+        self.tasks.update(placement.stranded(state.pods, self._nodes, state.now))
 
     def _diagnose(self) -> list[_Diagnosis]:
         state = self._state
@@ -174,8 +206,16 @@ class Plan:
             return None if held is True else held
         place = pod.role or "", pod.node or ""
         move = Move(pod.name, pod.uid, *place, cause, times.stamp(state.now), done=True)
-        self.tasks["replace", pod.uid] = MovePod(pod, cause, move, state.now)
-        refusal = state.failures.get(("replace", pod.uid))
+        return self._replace(pod, cause, MovePod(pod, cause, move, state.now))
+
+    def _replace(self, pod: WatchedPod, cause: str, removal: Task) -> RescheduleHold | None:
+        """A lost node is tainted first, or the next pod might be sent to it."""
+        if cause == NODE_LOST and (taint := lost_nodes.taint(node := self._nodes[pod.node or ""])):
+            return self._attempt(("taint", node.name), taint)
+        return self._attempt(("replace", pod.uid), removal)
+
+    def _attempt(self, key: TaskKey, task: Task) -> RescheduleHold | None:
+        self.tasks[key], refusal = task, self._state.failures.get(key)
         return RescheduleHold("refused", refusal.rstrip(".")) if refusal else None
 
     def _reschedule(
@@ -193,10 +233,13 @@ class Plan:
         )
         if step.do in ("wait", "replace"):
             del self._witnesses[pod.namespace, pod.uid]  # the rest are dismissed
+        refusal = None
         if step.do == "ask" and witness is None:
-            self.tasks["ask", pod.uid] = StartWitness(pod, self._image)
+            watch_s = OWNERS_TURN_S if pod.annotations.get(names.HELD) == "no_witness" else 0
+            start = StartWitness(pod, self._image, watch_s if cause == NODE_LOST else None)
+            refusal = self._attempt(("ask", pod.uid), start)
         if step.do == "replace" and decided:
-            self.tasks["replace", pod.uid] = Delete(pod) if cause == NODE_LOST else Evict(pod)
+            refusal = self._replace(pod, cause, Delete(pod) if cause == NODE_LOST else Evict(pod))
         elif step.do == "replace":
             place = pod.role or "", pod.node or ""
             decided = Move(pod.name, pod.uid, *place, cause, times.stamp(now), done=False)
@@ -204,7 +247,4 @@ class Plan:
             totals.moves.append(decided)
         if step.hold and step.hold.code == "mass_failure":
             totals.halt = f"Nothing is rescheduled: {step.hold.reason}."
-        for key in (("ask", pod.uid), ("replace", pod.uid)):
-            if key in self.tasks and key in self._state.failures:
-                return RescheduleHold("refused", self._state.failures[key].rstrip("."))
-        return step.hold
+        return refusal or step.hold

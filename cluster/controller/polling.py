@@ -49,6 +49,9 @@ class SidecarReport(Struct, frozen=True):
     restore: ReportedRestore | None = None
 
 
+PluginReport = NodeReport[SidecarReport]
+
+
 @dataclass(frozen=True, slots=True)
 class PollResult:
     at: datetime  # of the report, or of the first failure since the last one
@@ -56,6 +59,7 @@ class PollResult:
     error: str = ""
     failures: int = 0
     volumes: Mapping[str, SidecarReport] | None = None  # a plugin's answer, by id
+    plugin: PluginReport | None = None  # and the whole of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,11 +138,11 @@ class PluginPoller(_Poller[PluginTarget]):
     async def _ask(self, transport: httpx2.AsyncHTTPTransport, pod: PluginTarget) -> PollResult:
         if not pod.address:
             raise ValueError("none runs there")
-        report = await _get(transport, *pod.address, NodeReport[SidecarReport], 32 * _MOST_BYTES)
+        report = await _get(transport, *pod.address, PluginReport, 32 * _MOST_BYTES)
         if report.node != pod.uid:
             raise ValueError("another pod has its address")
         found = dict.fromkeys(pod.in_use, _UNKNOWN) | {v.volume: v.status for v in report.volumes}
-        return PollResult(self._clock.now(), volumes=found)
+        return PollResult(self._clock.now(), volumes=found, plugin=report)
 
 
 async def _get(

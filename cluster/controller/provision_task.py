@@ -39,10 +39,12 @@ def checked_settings(claim: WatchedClaim, of_class: Object, stores: Stores) -> d
         raise BadSettings("The class has allowedTopologies, but its volumes can be on any node.")
     for key in (key for key in given if key.startswith(KUBERNETES) and "secret" in key):
         raise BadSettings(f"The class's parameter {key} is not used. Name the Secret in `secret`.")
+    of_claim = parameters.of_claim(claim.annotations, stores.parsers)
+    of_claim.pop(parameters.STANDBY, None)  # so that removing the annotation undoes it
     return (
         parameters.of_class(given, stores.parsers)
         | ({"naming": "volume"} if claim.is_ephemeral and "naming" in given else {})
-        | parameters.of_claim(claim.annotations, stores.parsers)
+        | of_claim
         | {"claim": f"{claim.namespace}/{claim.name}"}
     )
 

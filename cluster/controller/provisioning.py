@@ -1,9 +1,11 @@
 """What the claims of our classes need: a volume, its growth, and its removal. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 
-from cluster.claims import parameters
+from backends.errors import BadSettings
+from cluster.claims import parameters, standbys
 from cluster.claims.objects import ClaimedVolume
 from cluster.claims.stores import Stores
 from cluster.controller.claim_tasks import DeleteVolume, DestroyDue, Grow, bytes_of
@@ -43,8 +45,28 @@ def plan(
     return tasks
 
 
+def standbys_wanted(
+    claims: Sequence[WatchedClaim], volumes: Iterable[ClaimedVolume]
+) -> dict[str, int]:
+    """By the id of each volume that outlives its pod. A claim's annotation wins, if it is sound."""
+    by_uid, found = {claim.uid: claim for claim in claims}, {}
+    for volume in volumes:
+        claim = by_uid.get(volume.claim_uid)
+        if not (claim and claim.is_ephemeral):
+            found[volume.id] = 0
+            for given in (volume.context, parameters.annotated(claim.annotations) if claim else {}):
+                with suppress(KeyError, BadSettings):
+                    found[volume.id] = standbys.count(given[parameters.STANDBY])
+    return found
+
+
 def _ignored_annotations(claim: WatchedClaim, volume: ClaimedVolume, now: datetime) -> Event | None:
     given = parameters.annotated(claim.annotations)
+    try:
+        standbys.count(standby := given.pop(parameters.STANDBY, "") or "0")
+    except BadSettings as error:
+        message = f"{PREFIX}{parameters.STANDBY} has no effect: {error}."
+        return Event(claim.reference, "AnnotationIgnored", message, standby, now)
     if late := sorted(k for k, text in given.items() if text and not _is(volume, k, text)):
         message = (
             f"{PREFIX}{late[0]} has no effect: a claim's annotations are read only when its volume "

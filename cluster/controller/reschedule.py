@@ -59,14 +59,27 @@ def recent(moves: Iterable[Move], now: datetime) -> list[Move]:
 
 
 class SimilarFailures:
-    """Counts the pods whose fault is of the same kind and began at about the same time."""
+    """Counts the faults of one kind that began at about the same time.
 
-    def __init__(self, found: Mapping[str, dict[str, Fault]], moved: Iterable[Move]) -> None:
+    A lost node is one, however many pods it had. `nodes` has each pod's.
+    """
+
+    def __init__(
+        self,
+        found: Mapping[str, dict[str, Fault]],
+        nodes: Mapping[str, str],
+        moved: Iterable[Move],
+    ) -> None:
+        present = {
+            (kind, nodes[uid] if kind == NODE_LOST else uid): fault.since
+            for uid, faults in found.items()
+            for kind, fault in faults.items()
+        }
         self._starts: defaultdict[str, list[datetime]] = defaultdict(list)
-        for faults in found.values():
-            for kind, fault in faults.items():
-                insort(self._starts[kind], fault.since)
-        self._gone = Counter(m.condition for m in moved if m.condition not in found.get(m.uid, ()))
+        for (kind, _), since in present.items():
+            insort(self._starts[kind], since)
+        past = {(m.condition, m.node if m.condition == NODE_LOST else m.uid) for m in moved}
+        self._gone = Counter(kind for kind, _ in past - present.keys())
 
     def size(self, kind: str, since: datetime) -> int:
         starts, key = self._starts[kind], lambda start: start - since
@@ -82,7 +95,7 @@ def step(
     witness: Witness | None,
     now: datetime,
 ) -> RescheduleStep:
-    """`mass_failure` is the number of pods that share the condition, if that is over the limit."""
+    """`mass_failure` counts the pods or nodes with the condition, if they are over the limit."""
     if hold := obstacle(pod, policy, policy.moves, kind, mass_failure, now):
         return RescheduleStep("nothing", hold)
     if witness is None:
@@ -124,9 +137,8 @@ def obstacle(
     now: datetime,
 ) -> RescheduleHold | None:
     if mass_failure:
-        return RescheduleHold(
-            "mass_failure", f"{mass_failure} pods have had {kind}, so the cause may be shared"
-        )
+        what = "nodes have been lost" if kind == NODE_LOST else f"pods have had {kind}"
+        return RescheduleHold("mass_failure", f"{mass_failure} {what}, so the cause may be shared")
     if pod.role is None:
         return RescheduleHold("no_owner", "nothing would start it on another node")
     if pod.origin is not None and not (policy and policy.leads_to(pod.origin)):

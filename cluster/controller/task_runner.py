@@ -16,7 +16,7 @@ AT_ONCE = 8
 _QUEUED = 25 * AT_ONCE
 _SETTLE_S = 2.0  # for a watch to show what a task did
 _LONGEST_S = 60.0
-_FIRST = ("webhooks", "certificates", "replace", "status", "ask", "claim")
+_FIRST = ("webhooks", "certificates", "unready", "taint", "replace", "status", "ask", "claim")
 
 
 @dataclass

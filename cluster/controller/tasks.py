@@ -90,12 +90,14 @@ def annotate(pod: WatchedPod, changes: Mapping[str, str | None], events: list[Ev
 class StartWitness:
     pod: WatchedPod
     image: str
+    watch_s: float | None = None
 
     def run(self, api: Api) -> None:
         with unless(CONFLICT, GONE):
             found = api.get(self.pod.path)
             if found["metadata"]["uid"] == self.pod.uid:
-                api.post(names.core(self.pod.namespace, "pods"), witness.make(found, self.image))
+                made = witness.make(found, self.image, self.watch_s)
+                api.post(names.core(self.pod.namespace, "pods"), made)
 
 
 @dataclass(frozen=True)

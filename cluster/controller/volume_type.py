@@ -1,6 +1,6 @@
 """The controller's part in the volume type: what it watches, polls and runs for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,20 +8,20 @@ from backends.clock import Clock
 from cluster.api import Api
 from cluster.claims.objects import VOLUMES, ClaimedVolume, read_volume
 from cluster.claims.stores import Stores
-from cluster.controller import mutation, provisioning, reschedule
-from cluster.controller.claim_moves import AskStore, LeaseAnswer, last_move
+from cluster.controller import placement, provisioning
+from cluster.controller.claim_moves import AskStore, LeaseAnswer
 from cluster.controller.informer import Informer
 from cluster.controller.plan import ClaimState
 from cluster.controller.polling import PluginPoller, PluginTarget
 from cluster.controller.task_runner import TaskRunner
 from cluster.controller.tasks import Task, TaskKey
-from cluster.controller.watched import WatchedPlugin, WatchedPod
+from cluster.controller.watched import WatchedNode, WatchedPlugin, WatchedPod
 from cluster.controller.watched_claims import CLAIMS, CLASSES, read_claim, read_class
 from cluster.objects import Object
 from cluster.pods import Pod
 
 _AT_ONCE = 4  # each may stretch a password, which takes 32 MiB
-_ASK_EVERY_S = 2
+_ASK_EVERY_S = 1
 
 
 class VolumeType:
@@ -52,10 +52,10 @@ class VolumeType:
         return {volume.claim: volume for volume in self._volumes.all() if not volume.is_released}
 
     def _plugins_to_poll(self) -> list[PluginTarget]:
-        """Every node that has one of our claims, even if no plugin runs there."""
+        """Every plugin, and every node that has one of our claims but no plugin."""
         pods, bound = self._pods(), self._bound()
         addresses = {p.node: p.address for p in pods if isinstance(p, WatchedPlugin)}
-        expected: dict[str, set[str]] = {}
+        expected: dict[str, set[str]] = {node: set() for node in addresses}
         for pod in pods:
             if isinstance(pod, WatchedPod) and pod.node:
                 for volume in filter(None, (bound.get((pod.namespace, c)) for c in pod.all_claims)):
@@ -64,7 +64,10 @@ class VolumeType:
         return [PluginTarget(n, addresses.get(n), frozenset(ids)) for n, ids in expected.items()]
 
     def state(self) -> ClaimState:
-        return ClaimState(self._bound(), self.poller.answers, dict(self._leases))
+        bound, answers = self._bound(), dict(self.poller.answers)
+        wanted = provisioning.standbys_wanted(self._claims.all(), bound.values())
+        all_polled = all(p.node in answers for p in self._pods() if isinstance(p, WatchedPlugin))
+        return ClaimState(bound, answers, dict(self._leases), wanted, all_polled)
 
     def work(self, to_ask: Sequence[ClaimedVolume], now: datetime) -> None:
         for uid in self._leases.keys() - {volume.uid for volume in to_ask}:
@@ -78,11 +81,16 @@ class VolumeType:
         self._asking.work_on(tasks)
         self._provisioning.work_on(provisioning.plan(*watched, self._stores, now))
 
-    def place(self, pod: Object, namespace: str) -> Object | None:
-        """The pod's spec with a preference for other nodes, if it was just moved off one."""
+    def place(
+        self,
+        pod: Object,
+        namespace: str,
+        others: Iterable[WatchedPod],
+        nodes: Iterable[WatchedNode],
+    ) -> Object | None:
+        """The pod's spec with preferences for where its data is, if anything is known of that."""
         claims = {(namespace, name) for name in Pod(pod).claims(lasting_only=True)}
-        moves = filter(None, (last_move(v) for v in self._volumes.all() if v.claim in claims))
-        if left := sorted({move.node for move in reschedule.recent(moves, self._clock.now())}):
-            mutation.prefer_other_nodes(pod["spec"], left)
-            return dict(pod["spec"])
-        return None
+        volumes = [v for v in self._volumes.all() if v.claim in claims and not v.is_released]
+        spec, by_name = dict(pod["spec"]), {node.name: node for node in nodes}
+        steered = volumes and placement.steer(spec, volumes, others, by_name, self._clock.now())
+        return spec if steered else None

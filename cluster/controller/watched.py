@@ -1,25 +1,31 @@
 """The fields that the controller keeps of each pod and node. No I/O."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 import msgspec
 
+from cluster import scheduling
+from cluster.claims.names import WARM
 from cluster.claims.objects import ClaimedVolume, plugin_address
 from cluster.controller import names, times
 from cluster.inject import state
 from cluster.inject.containers import REQUESTS_MOUNT
 from cluster.objects import FLUSH, RESTORE, SIDECAR, Object, entries, mapping, named
 from cluster.pods import Pod
+from cluster.scheduling import Constraints
 
 # What autoscalers and spot handlers put on a node that is about to go.
+SPOT_TAINTS = (
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/spot-itn",
+)
 DRAIN_TAINTS = (
     "ToBeDeletedByClusterAutoscaler",
     "karpenter.sh/disrupted",
     "karpenter.sh/disruption",
-    "cloud.google.com/impending-node-termination",
-    "aws-node-termination-handler/spot-itn",
+    *SPOT_TAINTS,
     "aws-node-termination-handler/asg-lifecycle-termination",
     "aws-node-termination-handler/scheduled-maintenance",
     "aws-node-termination-handler/rebalance-recommendation",
@@ -31,8 +37,41 @@ _MANAGED = (names.CONDITION, names.NOTIFIED, names.HELD, names.FLUSHED, names.ST
 @dataclass(frozen=True, slots=True)
 class WatchedNode:
     name: str
-    lost_since: datetime | None
+    not_ready_since: datetime | None
     drain_signs: tuple[str, ...]
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Object, ...] = ()
+    version: str = ""
+    wants_warming: bool = False
+    # These two come from its heartbeats. Neither is set until this process has seen enough.
+    silent_since: datetime | None = None
+    is_beating: bool = False
+
+    @property
+    def lost_since(self) -> datetime | None:
+        return min(filter(None, (self.not_ready_since, self.silent_since)), default=None)
+
+    @property
+    def is_tainted_as_lost(self) -> bool:
+        return any(taint["key"] == names.LOST_TAINT for taint in self.taints)
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.lost_since or self.drain_signs or self.is_tainted_as_lost)
+
+    @property
+    def zone(self) -> str | None:
+        return self.labels.get("topology.kubernetes.io/zone")
+
+
+@dataclass(frozen=True, slots=True)
+class WatchedReplica:
+    """A pod of the controller that is marked as ready."""
+
+    path: str
+    node: str
+    version: str
+    conditions: tuple[Object, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +102,9 @@ class WatchedPod:
     awaited_claim: tuple[str, str] | None  # for its state folder, and the claim to model it on
     all_claims: tuple[str, ...] = ()  # with those that are read-only or ephemeral
     volumes: tuple[ClaimedVolume, ...] = ()  # of the volume type; a plan fills this in
+    constraints: Constraints = (
+        scheduling.UNCONSTRAINED
+    )  # only of a pod with claims or anti-affinity
 
     @property
     def path(self) -> str:
@@ -82,6 +124,10 @@ def read_node(found: Object, taints: Collection[str]) -> WatchedNode:
         found["metadata"]["name"],
         times.parse(lost[0].get("lastTransitionTime")) if lost else None,
         ("cordon", *signs) if spec.get("unschedulable") else tuple(signs),
+        mapping(found, "metadata", "labels"),
+        tuple(entries(spec, "taints")),
+        found["metadata"].get("resourceVersion", ""),
+        bool(spec.get("unschedulable")) and WARM in mapping(found, "metadata", "annotations"),
     )
 
 
@@ -109,6 +155,15 @@ def read_plugin(found: Object, namespace: str) -> WatchedPlugin | None:
     return WatchedPlugin(pod.node, address) if pod.node and address else None
 
 
+def read_replica(found: Object, namespace: str) -> WatchedReplica | None:
+    pod = Pod(found)
+    own = named(entries(mapping(found, "spec"), "containers"), SIDECAR) or {}
+    if not (pod.namespace == namespace and own.get("command") == _OWN[0] and pod.serving):
+        return None
+    conditions = tuple(entries(mapping(found, "status"), "conditions"))
+    return WatchedReplica(pod.path, pod.node or "", pod.metadata["resourceVersion"], conditions)
+
+
 def read_pod(found: Object) -> WatchedPod | None:
     pod, spec, status = Pod(found), mapping(found, "spec"), mapping(found, "status")
     protected = bool(pod.sidecar and named(entries(spec, "initContainers"), RESTORE))
@@ -120,6 +175,7 @@ def read_pod(found: Object) -> WatchedPod | None:
     started = bool(sidecar.get("started")) or status.get("phase") == "Running"
     own, like = claims.get(state.NAME, {}).get("claimName"), annotations.get(names.STATE_CLAIM_LIKE)
     awaits = own and not started and like and {"claimName": like} in claims.values()
+    matters = pod.claims() or mapping(spec, "affinity", "podAntiAffinity").get(scheduling.REQUIRED)
     return WatchedPod(
         pod.namespace,
         pod.name,
@@ -140,6 +196,7 @@ def read_pod(found: Object) -> WatchedPod | None:
         REQUESTS_MOUNT["name"] in claims,
         (str(own), str(like)) if awaits else None,
         tuple(pod.claims()),
+        constraints=scheduling.read(spec, pod.namespace) if matters else scheduling.UNCONSTRAINED,
     )
 
 

@@ -15,8 +15,13 @@ from cluster.controller import names, times
 from cluster.objects import SIDECAR, Object, entries, mapping, named
 from cluster.pods import Pod
 from sidecar.status import from_head, stored_age_s
+from snapshots.history.head import VersionedHead
+from snapshots.history.lease import OWNERS_TURN_S
 from snapshots.history.remote import Remote
 
+STUMBLE_S = 5.0  # a store that takes this long to answer may have been down
+_LONGEST_WATCH_S = 45.0
+_POLL_S = 0.5
 _FROM_SPEC = (
     *("serviceAccountName", "imagePullSecrets", "securityContext", "nodeSelector", "tolerations"),
     *("priorityClassName", "runtimeClassName", "hostNetwork", "hostAliases"),
@@ -33,7 +38,28 @@ class LeaseReport(Struct, frozen=True):
 
 
 def read_lease(remote: Remote) -> LeaseReport:
-    status = from_head(remote.layout.name, remote.store, remote.read_head())
+    return _report(remote, remote.read_head())
+
+
+def watch_lease(remote: Remote, least_s: float) -> LeaseReport:
+    """Wait until the lease is either renewed, or has expired and `least_s` have passed."""
+    clock = remote.clock
+    asked, first = clock.monotonic(), remote.read_head()
+    began, seen = clock.monotonic(), first
+    if began - asked > STUMBLE_S:
+        least_s = max(least_s, OWNERS_TURN_S)
+    while first and seen and seen.version == first.version:
+        lease, watched_s = _report(remote, seen).lease, clock.monotonic() - began
+        enough_s = {"held": max(least_s, _LONGEST_WATCH_S), "expired": least_s}.get(lease or "", 0)
+        if watched_s >= enough_s:
+            break
+        clock.sleep(_POLL_S)
+        seen = remote.read_head()
+    return _report(remote, seen)
+
+
+def _report(remote: Remote, seen: VersionedHead | None) -> LeaseReport:
+    status = from_head(remote.layout.name, remote.store, seen)
     commit = status.commit.id if status.commit else None
     return LeaseReport(status.lease, commit, stored_age_s(status, remote.clock.now()))
 
@@ -77,7 +103,7 @@ def _name(uid: object) -> str:
     return f"ridealong-witness-{uid}"
 
 
-def make(found: Object, image: str) -> Object:
+def make(found: Object, image: str, watch_s: float | None = None) -> Object:
     """Build the witness pod. It gets none of the pod's labels, or Services would select it."""
     pod, spec = Pod(found), found["spec"]
     sidecar = pod.sidecar or {}
@@ -87,6 +113,7 @@ def make(found: Object, image: str) -> Object:
         "name": SIDECAR,
         "image": image,
         "command": ["ridealong", "witness"],
+        "args": [] if watch_s is None else [f"--watch={watch_s:g}s"],
         "envFrom": entries(sidecar, "envFrom"),
         "env": [_as_the_pod_has_it(variable, pod) for variable in entries(sidecar, "env")],
         "volumeMounts": mounts,

@@ -6,7 +6,7 @@ Only the volume's current operation may call these methods, but for `halt`.
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from cluster.claims.parameters import Context, is_on, volume_name
 from cluster.claims.stores import Stores
 from csi.node import history_check
 from csi.node.filesystem import Filesystem
+from csi.node.following import Follower
 from csi.node.guard_client import GuardClient
 from csi.node.image import Image, Unmountable
 from csi.node.pool import Pool
@@ -25,13 +26,15 @@ from csi.node.protection import Protection, no_progress
 from csi.node.record import Fault, RecordFile
 from csi.node.restoring import Restorer
 from csi.node.trace import Trace
+from initrestore.follower import give_to_follower
 from initrestore.rescue import rescue
 from sidecar.groups import Groups
 from snapshots.errors import NotRestored
+from snapshots.history import local_list
 from snapshots.history.remote import Remote
 from snapshots.progress import size as shown_size
 from snapshots.save.engine import EngineSetup
-from volumes.errors import FileError, UnknownData
+from volumes.errors import FileError, UnknownData, VolumeIoError
 from volumes.host import linux
 from volumes.state import StateFolder, StateRecord
 
@@ -70,6 +73,8 @@ class Copy:
         self.restorer = Restorer()
         self.filesystem: Filesystem | None = None
         self.protection: Protection | None = None
+        self.follower: Follower | None = None
+        self._promise = ExitStack()  # of room for the follower
 
     @property
     def is_protected(self) -> bool:
@@ -81,7 +86,7 @@ class Copy:
         record = self._file.record
         return {(record.context.get("secret"), pod) for pod in record.pods if self._freezes}
 
-    def _open(self, context: Context) -> tuple[Remote, Mapping[str, str]]:
+    def open(self, context: Context) -> tuple[Remote, Mapping[str, str]]:
         remote, variables = self._host.stores.open(context)
         return remote, {
             **variables,
@@ -94,10 +99,9 @@ class Copy:
             "RIDEALONG_STOP_TIMEOUT": "10s",
         }
 
-    def mount(self) -> Filesystem:
-        record = self._file.record
+    def mount(self, *, local_sync: bool = False) -> Filesystem:
         if self.filesystem is None:
-            local_sync = is_on(record.context, "local-sync")
+            local_sync = local_sync or is_on(self._file.record.context, "local-sync")
             parts = self.image, self._host.guard, self._host.trace, lambda: self.halt("failed")
             self.filesystem = Filesystem(*parts, local_sync=local_sync)
         return self.filesystem
@@ -106,6 +110,14 @@ class Copy:
         if filesystem := self.filesystem:
             self.filesystem = None
             filesystem.close()
+
+    def is_sound(self) -> bool:
+        """If it is not, it has been halted."""
+        try:
+            self.mount().require_sound()
+        except VolumeIoError:
+            return False
+        return True
 
     def trim(self) -> None:
         if self.filesystem and not is_on(self._file.record.context, "reserve"):
@@ -121,7 +133,7 @@ class Copy:
             self.protection.protector.stop()
 
     def protect(self) -> None:
-        remote, variables = self._open(self._file.record.context)
+        remote, variables = self.open(self._file.record.context)
         settings = self._host.stores.parsers.settings(variables)
         self._freezes = settings.config().consistency != "off"
         self.protection = Protection(settings, remote, self.mount(), lambda: self.halt("fenced"))
@@ -146,12 +158,12 @@ class Copy:
         """Take the lease, make the image equal the history, and begin to protect it."""
         try:
             self.put_away()
-            remote, variables = self._open(context)
+            remote, variables = self.open(context)
             found = history_check.look_up(remote, id_ := self._file.record.id, context)
             if self._saw_outage:
                 history_check.give_the_owner_a_turn(remote, self.restorer.cancelled.wait)
             self._saw_outage = False
-            self._restore(context, {**variables, **found.variables}, found.size, found.needed)
+            self._restore(context, {**variables, **found.variables}, found)
             if found.seed_is_pinned:  # before any write, so that the seed can never replace one
                 sources.release_seed(remote, id_, context)
             self.protect()
@@ -161,24 +173,59 @@ class Copy:
                 self.unmount()
             raise
 
+    @staticmethod
+    def room_for(context: Context, found: history_check.Found) -> int:
+        return (
+            found.size if is_on(context, "reserve") else min(found.size, found.needed + _OVERHEAD)
+        )
+
     def _restore(
-        self, context: Context, variables: Mapping[str, str], size: int, needed: int
+        self, context: Context, variables: Mapping[str, str], found: history_check.Found
     ) -> None:
-        reserves = is_on(context, "reserve")
-        wanted = size if reserves else min(size, needed + _OVERHEAD)
-        with self._host.pool.promising(self.image, wanted):
-            try:
-                self._prepare(context, size, reserves=reserves)
-            except Unmountable as error:  # it is only a cache, or `put_away` would have met that
-                log.warning("%s It is replaced.", error)
-                self.discard()
-                self._prepare(context, size, reserves=reserves)
+        with self._host.pool.promising(self.image, self.room_for(context, found)):
+            self._prepare(context, found.size, local_sync=False)
             try:
                 self.restorer.run(variables)
             finally:
                 self.mount().require_sound()
 
-    def _prepare(self, context: Context, size: int, *, reserves: bool) -> None:
+    def follow(
+        self, context: Context, size: int, variables: Mapping[str, str], promise: ExitStack
+    ) -> None:
+        """Only for a copy that was put away. It keeps the `promise` of room while it follows."""
+        try:
+            self._prepare(context, size, local_sync=True)  # or its clean stop would be a lie
+            with StateFolder(self._folder / "state", Clock()) as state:
+                give_to_follower(state)
+            self.follower, self._promise = Follower(variables), promise.pop_all()
+        finally:
+            if not self.follower:
+                self.unmount()
+
+    def _stop_following(self) -> None:
+        if follower := self.follower:
+            with self._promise:
+                follower.stop()
+                self.follower = None
+            self.is_sound()
+
+    def _prepare(self, context: Context, size: int, *, local_sync: bool) -> None:
+        try:
+            self._make_image(context, size)
+            self.mount(local_sync=local_sync)
+        except Unmountable as error:  # it is only a cache, or `put_away` would have met that
+            log.warning("%s It is replaced.", error)
+            self.discard()
+            self._make_image(context, size)
+            self.mount(local_sync=local_sync)
+        self.image.data.mkdir(exist_ok=True)
+
+    def _make_image(self, context: Context, size: int) -> None:
+        if self.image.crashed:
+            # A follower's writes may have failed with no plugin to see it, so read every file.
+            with suppress(UnknownData), StateFolder(self._folder / "state", Clock()) as state:
+                if state.record.following:
+                    local_list.remove(state)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._file.update(context=dict(context), used_at=time.time())
         if not self.image.file.exists():
@@ -190,10 +237,8 @@ class Copy:
             self.image.grow(size)
             self._file.update(fault=None, size=size)
             log.info("The volume has grown to %s.", shown_size(size))
-        if reserves:
+        if is_on(context, "reserve"):
             self.image.reserve()
-        self.mount()
-        self.image.data.mkdir(exist_ok=True)
 
     def record_size(self, context: Context, required: int, limit: int) -> int:
         return provision.grow(self._host.stores, self._file.record.id, context, required, limit)
@@ -219,6 +264,7 @@ class Copy:
 
         If this raises, the copy keeps its unsaved work, and may still be protected.
         """
+        self._stop_following()
         if not self._folder.exists():  # someone gave it up by hand
             self._file.forget()
         if self.image.file.exists() and self._save_last():
@@ -278,7 +324,7 @@ class Copy:
             log.error("The image is gone from the pool, with whatever it had not saved.")
             self._file.update(unsaved=False)
             return
-        remote, variables = self._open(self._file.record.context)
+        remote, variables = self.open(self._file.record.context)
         config, pool = self._host.stores.parsers.settings(variables).config(), self._host.pool
         if self._file.record.fault:
             self.image.await_detached()  # only a fresh mount can be read
@@ -312,6 +358,7 @@ class Copy:
         self._file.forget()
 
     def discard(self) -> None:
+        self._stop_following()
         self.unmount()
         self.image.await_detached()
         self._host.pool.discard(self._folder)

@@ -11,11 +11,11 @@ from cluster.claims.sizes import USUAL, bytes_on_disk
 from initrestore.findings import newest_commit
 from snapshots.errors import Damaged, HeadMissing, NoHistory
 from snapshots.history.history import History
+from snapshots.history.lease import OWNERS_TURN_S
 from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
 from volumes.errors import NewerFormat
 
-_OWNERS_TURN_S = 15.0  # more than the longest wait between an owner's attempts
 _POLL_S = 0.5
 
 
@@ -62,7 +62,7 @@ def give_the_owner_a_turn(remote: Remote, is_cancelled: Callable[[float], bool])
     """After an outage, a lease has expired even if its owner is alive and has work to save."""
     first = remote.read_head()
     if first and not first.head.lease.released:
-        for _ in range(round(_OWNERS_TURN_S / _POLL_S)):
+        for _ in range(round(OWNERS_TURN_S / _POLL_S)):
             seen = remote.read_head()
             if not seen or seen.version != first.version or is_cancelled(_POLL_S):
                 return

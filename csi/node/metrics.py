@@ -6,8 +6,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector, exposition
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cluster.claims.report import NodeReport
 from csi.node.node import Node
 from sidecar.metrics import of_status
+from sidecar.status import Status
 
 
 class NodeMetrics(Collector):
@@ -33,6 +35,7 @@ class NodeMetrics(Collector):
                     sample._replace(labels=sample.labels | labels) for sample in family.samples
                 )
         yield from merged.values()
+        yield from _of_standbys(report)
         pool = report.pool
         for name, meaning, value in (
             ("room_bytes", "Free on the disk, beyond what is kept free.", pool.room_bytes),
@@ -46,3 +49,17 @@ class NodeMetrics(Collector):
             ("set_aside_images", "Images that could not be read.", pool.set_aside_images),
         ):
             yield GaugeMetricFamily(f"ridealong_pool_{name}", meaning, value)
+
+
+def _of_standbys(report: NodeReport[Status]) -> Iterator[Metric]:
+    labels = "claim", "volume_id", "node"
+    meaning = "How long ago the head was what the copy is."
+    lag = GaugeMetricFamily("ridealong_standby_lag_seconds", meaning, labels=labels)
+    meaning = "1 while a pod that started here would have little to fetch."
+    ready = GaugeMetricFamily("ridealong_standby_ready", meaning, labels=labels)
+    for volume_id, each in report.standbys.items():
+        values = each.claim or "", volume_id, report.node
+        ready.add_metric(values, each.ready)
+        if each.lag_s is not None:
+            lag.add_metric(values, each.lag_s)
+    yield from (lag, ready)

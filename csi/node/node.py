@@ -3,10 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from backends.errors import RidealongError
@@ -15,6 +16,7 @@ from csi.node.copy import Host
 from csi.node.filesystem import Filesystem
 from csi.node.image import Image
 from csi.node.record import PodRef, Record, RecordFile
+from csi.node.standby import Assignment, Standby
 from csi.node.status import VolumeStatus
 from csi.node.volume import NodeVolume, Warn
 from sidecar.conditions import Condition
@@ -35,10 +37,12 @@ class Node:
         self._warn = warn
         self._lock = threading.Lock()
         self._volumes: dict[str, tuple[NodeVolume, VolumeStatus]] = {}
+        self._standbys: dict[str, Standby] = {}
         self._low_since: datetime | None = None
         self._free_up_at = 0.0
         self.is_stopping = False
         host.pool.free_up = self._free_up
+        host.pool.evict_caches = partial(self._free_up, standbys_too=False)
 
     def volumes(self) -> list[NodeVolume]:
         return [volume for volume, _ in list(self._volumes.values())]
@@ -53,6 +57,7 @@ class Node:
 
     def _add(self, file: RecordFile) -> NodeVolume:
         volume = NodeVolume(self._host, file, self._warn)
+        self._standbys[file.record.id] = Standby(self._host, volume)
         self._volumes[file.record.id] = volume, VolumeStatus(volume)
         return volume
 
@@ -108,11 +113,17 @@ class Node:
         place = self._host.pool.set_aside(folder)
         log.error("The image in %s has no sound record (%s), so it is not used.", place, error)
 
-    def tick(self, flush_request: str | None) -> None:
+    def tick(self, flush_request: str | None, standbys: Mapping[str, Assignment]) -> None:
         """Call this about once a second. It waits for nothing."""
+        for volume_id in standbys:
+            self.volume(volume_id)
         for volume in self.volumes():
+            standby = self._standbys[volume.record.id]
+            standby.assignment = standbys.get(volume.record.id)
             if volume.needs_tending():
                 volume.operations.try_to(volume.tend)
+            elif standby.needs_tending():
+                volume.operations.try_to(standby.tend)
             if protection := volume.copy.protection:
                 protection.answer(flush_request)
         pool = self._host.pool
@@ -132,19 +143,33 @@ class Node:
         finally:
             self._free_up_at = time.monotonic() + _FREE_UP_EVERY_S
 
-    def _free_up(self, lacking: Callable[[], int], *, even_in_part: bool = False) -> None:
-        """Evict caches, the least recently used first, and then trim the images in use."""
+    def _free_up(
+        self, lacking: Callable[[], int], *, even_in_part: bool = False, standbys_too: bool = True
+    ) -> None:
+        """Evict caches, the least recently used first, then trim images, then evict standbys."""
         volumes = sorted(self.volumes(), key=lambda volume: volume.record.used_at)
         caches = [volume for volume in volumes if volume.is_cache]
-        if not even_in_part and sum(volume.copy.image.allocated for volume in caches) < lacking():
-            caches = []
+        spares = [v for v in volumes if standbys_too and self._standbys[v.record.id].is_kept]
+        evictable = sum(self._host.pool.taken_by(volume.copy.image) for volume in caches + spares)
+        if not even_in_part and evictable < lacking():
+            caches = spares = []
         steps = [(volume, volume.evict) for volume in caches]
-        steps += [(volume, volume.trim) for volume in volumes if volume.copy.is_protected]
+        steps += [(v, v.trim) for v in volumes if v.copy.is_protected or v in spares]
         for volume, step in steps:
-            if lacking() <= 0:
-                return
-            if future := volume.operations.try_to(step):
+            if lacking() > 0 and (future := volume.operations.try_to(step)):
                 wait([future], _EVICTION_S)
+        for volume in spares:
+            if lacking() > 0:
+                self._evict_standby(volume)
+
+    def _evict_standby(self, volume: NodeVolume) -> None:
+        standby, deadline = self._standbys[volume.record.id], time.monotonic() + _EVICTION_S
+        with suppress(RidealongError, OSError):
+            volume.operations.run(
+                "give way",
+                standby.give_way,
+                lambda: time.monotonic() < deadline and not volume.is_starting,
+            )
 
     def _conditions(self) -> list[Condition]:
         if not (since := self._low_since):
@@ -161,14 +186,18 @@ class Node:
             if found := status.read(shared):
                 reports.append(VolumeReport(volume.record.id, volume.context.get("claim"), found))
         volumes = self.volumes()
+        images = {v.record.id: n for v in volumes if (n := v.copy.image.allocated)}
+        cached = sum(images.get(volume.record.id, 0) for volume in volumes if volume.is_cache)
         totals = PoolReport(
             max(0, pool.room),
-            sum(volume.copy.image.allocated for volume in volumes if volume.is_cache),
+            cached,
             sum(volume.record.unsaved and not volume.record.targets for volume in volumes),
             pool.set_aside_count,
             bool(shared),
+            max(0, pool.spare_room + cached),
         )
-        return NodeReport(self._host.name, totals, reports)
+        standbys = {key: r for key, each in list(self._standbys.items()) if (r := each.report())}
+        return NodeReport(self._host.name, totals, reports, standbys, images)
 
     def stop(self) -> None:
         """Save every volume. Raises the first failure, once all have been tried."""

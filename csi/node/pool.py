@@ -16,6 +16,7 @@ from volumes.errors import StateBusy, shown
 
 _LOCK_WAIT_S = 10.0
 _EARLY = 0.05  # of the disk: caches go, and a warning comes, this far before the limit
+_SPARE = _EARLY + 0.01  # a standby is begun only this far before it, so that it does not go at once
 
 
 class PoolFull(DiskFull):
@@ -33,6 +34,7 @@ class Pool:
         self._promised: dict[Image, int] = {}  # the size to which each running restore will grow
         # Frees the bytes that its argument says are lacking, if it can free them all.
         self.free_up: Callable[[Callable[[], int]], None] = lambda lacking: None
+        self.evict_caches = self.free_up  # the same, but it spares standbys
         path.mkdir(parents=True, exist_ok=True)
         for folder in (self._volumes, self._aside, self._trash):
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -80,8 +82,18 @@ class Pool:
 
     @property
     def room(self) -> int:
-        owed = sum(max(0, n - image.allocated) for image, n in list(self._promised.items()))
+        owed = sum(map(self._owed, list(self._promised)))
         return self.free - int(self._keep_free * self._disk_size) - owed
+
+    @property
+    def spare_room(self) -> int:
+        return self.room - int(_SPARE * self._disk_size)
+
+    def _owed(self, image: Image) -> int:
+        return max(0, self._promised.get(image, 0) - image.allocated)
+
+    def taken_by(self, image: Image) -> int:
+        return image.allocated + self._owed(image)
 
     @property
     def lacking(self) -> int:
@@ -93,16 +105,24 @@ class Pool:
         return self.lacking > 0
 
     @contextmanager
-    def promising(self, image: Image, wanted: int) -> Iterator[None]:
-        """Hold room for `image` to grow to `wanted` bytes. Caches are evicted to make it."""
+    def promising(self, image: Image, wanted: int, *, spare: bool = False) -> Iterator[None]:
+        """Hold room for `image` to grow to `wanted` bytes. Other images are evicted to make it.
+
+        A `spare` copy evicts only caches, and must leave the pool far from low.
+        """
+
+        def room() -> int:
+            return self.spare_room if spare else self.room
+
         if (more := wanted - image.allocated) > 0:
-            self.free_up(lambda: more - self.room)
+            (self.evict_caches if spare else self.free_up)(lambda: more - room())
         with self._lock:
-            if more > 0 and (room := self.room) < more:
+            if more > 0 and (found := room()) < more:
+                kept_free = self._keep_free + _SPARE * spare
                 raise PoolFull(
                     f"The volume needs {size(more)} on this node, and its pool has room for "
-                    f"{size(max(0, room))}, beside the {self._keep_free:.0%} of the disk that is "
-                    "kept free. Free some space, or move the pod."
+                    f"{size(max(0, found))}, beside the {kept_free:.0%} of the disk that is "
+                    f"kept free. Free some space{'' if spare else ', or move the pod'}."
                 )
             self._promised[image] = wanted
         try:

@@ -1,27 +1,16 @@
-"""`ridealong restore` in a child process, so that no other volume's freeze waits for it."""
+"""`ridealong restore` in a child process."""
 
-import json
 import logging
-import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 
 from backends.errors import RidealongError
 from cluster.claims.errors import StillWorking
-from volumes.host.launcher import dying_with_parent
+from csi.node import children
 
 log = logging.getLogger(__name__)
-
-# The rest of the environment is the plugin's own, such as its proxy or its workload identity.
-_NOT_INHERITED = (
-    *("RIDEALONG_", "RESTIC_", "KUBERNETES_", "AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID"),
-    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "STORAGE_EMULATOR_HOST"),
-    *("AWS_REGION", "AWS_DEFAULT_REGION"),
-)
 
 
 class Restorer:
@@ -38,20 +27,13 @@ class Restorer:
             child.terminate()
 
     def run(self, variables: Mapping[str, str]) -> None:
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-        command = dying_with_parent([sys.executable, "-P", "-m", "ridealong", "restore"], 0)
-        with subprocess.Popen(
-            command,
-            env=inherited | dict(variables),
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-        ) as child:
+        with children.start(["restore"], variables) as child:
             self._child, last = child, "It said nothing."
             try:
                 if self.cancelled.is_set():
                     child.terminate()
-                for line in child.stderr or ():
-                    level, last = _parse(line)
+                for line in child.stdout or ():
+                    level, last = children.parse_log(line)
                     log.log(level, "%s", last)
                     self.doing = last
             finally:
@@ -63,13 +45,6 @@ class Restorer:
             raise RidealongError(f"The restore was killed by {name}. Check the memory limit.")
         if child.returncode:
             raise _failure(child.returncode)(last)
-
-
-def _parse(line: bytes) -> tuple[int, str]:
-    with suppress(ValueError, LookupError, TypeError):
-        fields = json.loads(line)
-        return logging.getLevelNamesMapping()[fields["level"].upper()], str(fields["message"])
-    return logging.WARNING, line.decode(errors="replace").strip()
 
 
 def _failure(exit_code: int) -> type[RidealongError]:

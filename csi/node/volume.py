@@ -58,14 +58,15 @@ class NodeVolume:
     def is_cache(self) -> bool:
         """Whether the store has all that the image holds, and nothing uses it."""
         record = self.record
-        return bool(record.context) and not (record.unsaved or record.targets or self.staging_path)
+        is_used = record.targets or self.staging_path or self.copy.follower
+        return bool(record.context) and not (record.unsaved or is_used)
 
     def _warn_pod(self, reason: str, message: str) -> None:
         if self.record.pod:
             self._warn(self.record.pod, reason, message)
 
     @contextmanager
-    def _staying_staged(self) -> Iterator[None]:
+    def staying_staged(self) -> Iterator[None]:
         """The kubelet does not stage again because an image was discarded, with its record."""
         staged = self.record.staged
         try:
@@ -101,7 +102,7 @@ class NodeVolume:
             )
         self.context, self.is_starting = context, True
         try:
-            with self._noting_failure(), self._staying_staged():
+            with self._noting_failure(), self.staying_staged():
                 self.copy.bring_up(context)
         finally:
             self.is_starting, self._staged_at = False, time.monotonic()
@@ -181,7 +182,7 @@ class NodeVolume:
     def _put_away(self) -> None:
         """A drain waits while this fails. It need not wait for a disk that cannot be read."""
         try:
-            with self._noting_failure(), self._staying_staged():
+            with self._noting_failure(), self.staying_staged():
                 self.copy.put_away()
         except RidealongError as error:
             if not self.record.unsaved:

@@ -6,11 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backends.errors import BadSettings
 from cluster.claims import parameters
 from cluster.claims.errors import OutOfOrder, StillWorking, UnknownVolume
 from cluster.claims.parameters import KUBERNETES, Parsers
-from cluster.claims.sizes import size_for
 from csi.node import mounts
 from csi.node.node import Node
 from csi.node.record import PodRef, Target
@@ -20,8 +18,6 @@ from csi.services.server import Reply, Waits
 
 _STAGE_UNSTAGE, _STATS, _GROWTH, _SINGLE_NODE_MULTI_WRITER, _MOUNT_GROUP = 1, 2, 3, 5, 6
 _BYTES, _INODES = 1, 2
-_FACTS = ("name", "size", "history", "claim", "volume", "source")
-_SPENT = ("seed-from", "seed-at", "source-id")  # of use only when the volume was made
 
 
 class NodeService:
@@ -43,18 +39,9 @@ class NodeService:
         requests.capability(requests.required(request, "volume_capability"))
         if not requests.could_be_ours(id_):
             raise UnknownVolume("There is no such volume.")
-        context, volume = self._context(id_, dict(request.volume_context)), self._node.volume(id_)
+        context = parameters.of_volume(id_, request.volume_context, self._parsers)
+        volume = self._node.volume(id_)
         self._run(volume, ("stage", path), partial(volume.stage, path, context), waits)
-
-    def _context(self, volume_id: str, given: dict[str, str]) -> dict[str, str]:
-        """Check it again, since a PersistentVolume may have been written by hand."""
-        facts = {key: given.pop(key) for key in _FACTS if key in given}
-        if "size" in facts:
-            if not (facts["size"].isascii() and facts["size"].isdecimal()):
-                raise BadSettings("The volume's attribute size is not a number of bytes.")
-            size_for(int(facts["size"][:20]))
-        ours = {key: value for key, value in given.items() if "/" not in key and key not in _SPENT}
-        return {"name": volume_id} | facts | parameters.of_class(ours, self._parsers)
 
     def node_publish_volume(self, request: Any, waits: Waits) -> None:
         id_, path = requests.required(request, "volume_id"), requests.path(request, "target_path")

@@ -7,7 +7,7 @@ replicas: 2
 # Where the controller may make and delete pods, which only the Reschedule reaction needs.
 # "*" is everywhere, and an empty list nowhere.
 rescheduleIn: ["*"]
-# With more pods than this failing alike, none is rescheduled. Keep it above your fullest node's count.
+# With more nodes than this lost, or more pods than this with one fault, none is rescheduled.
 maxFailing: 10
 pollInterval: 10s
 drainTaints: []  # more taint keys that mean a node is about to go

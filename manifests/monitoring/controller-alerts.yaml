@@ -19,3 +19,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} failing pods are not rescheduled: {{ $labels.reason }}"
+      - alert: RidealongStandbyMissing
+        expr: ridealong_controller_standbys{state="missing"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No node can keep {{ $value }} standby copies; see the claims' NoStandby Events"

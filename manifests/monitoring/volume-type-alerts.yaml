@@ -42,3 +42,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A file of {{ $labels.claim }} changed with no write to show why"
+      - alert: RidealongStandbyBehind
+        expr: ridealong_standby_ready == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standby of {{ $labels.claim }} on {{ $labels.node }} lags, so a move would be slow"

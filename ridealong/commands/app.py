@@ -76,6 +76,9 @@ def sidecar(settings: Settings) -> None:
 def follow(
     settings: Settings,
     once: Annotated[bool, typer.Option("--once", help="Catch up, and then exit.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print its status as a line, twice a second.")
+    ] = False,
 ) -> None:
     """Keep a standby copy within a window of the head.
 
@@ -84,7 +87,7 @@ def follow(
     """
     from ridealong import following
 
-    following.follow(settings, once=once)
+    following.follow(settings, once=once, as_json=as_json)
 
 
 @command(*STORE, *NODE)

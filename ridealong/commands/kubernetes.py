@@ -49,6 +49,14 @@ def evacuate(
         bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
     ] = False,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="For all of it.")] = "10m",
+    warm: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="The longest that `--drain` waits for claims to be copied to another node. "
+            "By default half the timeout, or 0 after a spot notice.",
+        ),
+    ] = None,
     as_json: AsJson = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -60,9 +68,9 @@ def evacuate(
     """
     from ridealong import kubernetes
 
-    timeout_s = values.duration(timeout, 1)
+    limits_s = values.duration(timeout, 1), None if warm is None else values.duration(warm)
     cluster = kubernetes.api(settings, kubeconfig, context)
-    kubernetes.evacuate(cluster, node, timeout_s, drain=drain, dry_run=dry_run, as_json=as_json)
+    kubernetes.evacuate(cluster, node, *limits_s, drain=drain, dry_run=dry_run, as_json=as_json)
 
 
 @command(*options.CONTROLLER, handles_signals=True, container_main=True)
@@ -98,11 +106,20 @@ def csi(settings: Settings, kubeconfig: Kubeconfig = None, context: Context = No
 
 
 @command(*options.STORE, container_main=True)
-def witness(settings: Settings) -> None:
+def witness(
+    settings: Settings,
+    watch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Wait for the lease to be renewed or to expire, at least this long.",
+        ),
+    ] = None,
+) -> None:
     """Print a lease's state and the age of the store's copy.
 
     The controller runs this in a pod of its own, before it reschedules anything.
     """
     from ridealong.controller import witness
 
-    witness(settings)
+    witness(settings, None if watch is None else values.duration(watch))

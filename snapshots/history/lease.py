@@ -20,6 +20,8 @@ from volumes.errors import NewerFormat
 from volumes.state import UNWRITABLE, StateRecord
 
 RENEWALS_PER_TTL = 4
+# After an outage, a live owner's lease has expired too. It tries again within this time.
+OWNERS_TURN_S = 15.0
 _RELEASE_WAIT_S = 2.0
 _POLL_S = 0.05
 

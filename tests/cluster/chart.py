@@ -11,6 +11,7 @@ from tests.cluster.workloads import MANIFESTS
 
 HOME = "ridealong-system"
 NAME = "ridealong-controller"
+CONFINED = {"nodeSelector.controller": "here"}
 
 
 def install(**values):
@@ -43,6 +44,24 @@ def spread():
         return len({pod.node for pod in ready}) == 2
 
     until(apart, "a replica on each node")
+
+
+def keep_on(*nodes):
+    """For a chart that was installed with CONFINED. The leader is on the first node."""
+    kubectl("label", "nodes", "--all", "controller-")
+    kubectl("label", "nodes", *nodes, "controller=here")
+
+    def placed():
+        found = [pod for pod in replicas(f"-lapp.kubernetes.io/name={NAME}") if pod.ready]
+        if len(found) == 2 and {pod.node for pod in found} != set(nodes):
+            min(found, key=lambda pod: pod.node in nodes).delete()
+        elif len(found) == 2 and (first := leader()).node != nodes[0]:
+            first.delete()
+        else:
+            return len(found) == 2
+        return False
+
+    until(placed, f"the controller to be on {nodes}")
 
 
 def leader():

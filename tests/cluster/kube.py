@@ -9,11 +9,12 @@ from contextlib import contextmanager
 import boto3
 
 from tests.cluster.harness import hosts, network, pki
-from tests.cluster.harness.layout import NODES, RIDEALONG_IMAGE, STORE_ENV
+from tests.cluster.harness.layout import ADDRESS, NODES, RIDEALONG_IMAGE, SPARE, STORE_ENV
 from tests.support import waiting
 
 PASSWORD = "test-password"
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
+LOST = "ridealong.dev/node-lost"
 
 
 def until(condition, what, timeout_s=180):
@@ -51,7 +52,7 @@ def other(node):
 
 def node_is_ready(node):
     ready = '{.status.conditions[?(@.type=="Ready")].status}'
-    return kubectl("get", "node", node, "-o", f"jsonpath={ready}") == "True"
+    return kubectl("get", "node", node, "-o", f"jsonpath={ready}", check=False) == "True"
 
 
 def kill_node(node):
@@ -65,15 +66,55 @@ def give_up_on(node):
     kubectl("taint", "node", node, OUT_OF_SERVICE)
 
 
+def heartbeat(node):
+    renewed = "-ojsonpath={.spec.renewTime}"
+    return kubectl("-n", "kube-node-lease", "get", "lease", node, renewed, check=False)
+
+
+def taints(node):
+    return kubectl("get", "node", node, "-ojsonpath={.spec.taints[*].key}").split()
+
+
+def revive(node):
+    """Its Ready condition may still be the one from before it was lost."""
+    last, was_killed = heartbeat(node), not hosts.first_process(node)
+    if was_killed:
+        network.add(node)
+        hosts.start(node)
+    network.heal(node)
+    if was_killed or LOST in taints(node):
+        until(lambda: heartbeat(node) != last, f"a heartbeat of {node}")
+    until(lambda: node_is_ready(node), f"{node} to be ready")
+
+
 def mend_nodes():
-    for node in NODES:
-        if not hosts.first_process(node):
-            network.add(node)
-            hosts.start(node)
-        network.heal(node)
-        until(lambda node=node: node_is_ready(node), f"{node} to be ready")
-        kubectl("taint", "node", node, f"{OUT_OF_SERVICE}-", check=False)
+    for node in (*NODES, *[SPARE] * bool(heartbeat(SPARE))):
+        revive(node)
+        for taint in (OUT_OF_SERVICE, LOST):
+            kubectl("taint", "node", node, f"{taint}-", check=False)
         kubectl("uncordon", node)
+
+
+@contextmanager
+def third_node():
+    revive(SPARE)
+    try:
+        yield SPARE
+    finally:
+        kill_node(SPARE)
+        kubectl("delete", "node", SPARE)
+        kubectl("-n", "kube-node-lease", "delete", "lease", SPARE, "--ignore-not-found")
+        on_it = f"--field-selector=spec.nodeName={SPARE}"
+        kubectl("delete", "pods", "-A", on_it, "--force", "--grace-period=0")
+
+
+@contextmanager
+def unable_to_reach(host, node):
+    hosts.run_on(node, "ip", "route", "add", "blackhole", ADDRESS[host])
+    try:
+        yield
+    finally:
+        hosts.run_on(node, "ip", "route", "del", "blackhole", ADDRESS[host])
 
 
 def store():

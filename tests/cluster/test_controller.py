@@ -10,8 +10,7 @@ import pytest
 from tests.cluster import chart, kube, workloads
 from tests.cluster.chart import HOME, NAME, adopt, plain, policy
 from tests.cluster.claims import on_a_local_claim
-from tests.cluster.harness import hosts
-from tests.cluster.harness.layout import ADDRESS, NODES
+from tests.cluster.harness.layout import NODES
 from tests.cluster.kube import Pod, call, kubectl, until
 from tests.cluster.workloads import WRITE_UNTIL_STOPPED, lines_of, stateful_set
 
@@ -286,13 +285,10 @@ def test_a_pod_that_still_renews_its_lease_stays_on_its_lost_node(space):
     with only_on(kube.other(chart.leader().node)):
         space.apply(plain(stateful_set("app")))
         pod = space.ready("app-0")
-    route = ("blackhole", ADDRESS["control"])
-    hosts.run_on(pod.node, "ip", "route", "add", *route)
-    try:
+    with kube.unable_to_reach("control", pod.node):
         until(lambda: note(space, pod, HELD) == "lease_held", "the hold")
         assert note(space, pod, "condition.ridealong.dev/node_lost")
-    finally:
-        hosts.run_on(pod.node, "ip", "route", "del", *route)
+        assert kube.LOST not in kube.taints(pod.node)
 
     until(lambda: not note(space, pod, HELD) and columns(space, "app")[2] == "0", "recovery")
     assert is_untouched(space, pod)
@@ -301,7 +297,7 @@ def test_a_pod_that_still_renews_its_lease_stays_on_its_lost_node(space):
 def test_a_killed_nodes_pod_moves_by_itself_only_if_it_opted_in(space):
     """The leader dies with the node."""
     assert {pod.node for pod in chart.replicas()} == set(NODES)
-    moving = policy("app", window="2s", reactions=[reaction("node_lost", "Reschedule", "5s")])
+    moving = policy("app", window="2s", reactions=[reaction("node_lost", "Reschedule", "0s")])
     adopt(space, moving, policy("other", reactions=[reaction("node_lost", "Notify", "5s")]))
     with only_on(node := chart.leader().node):
         space.apply(plain(stateful_set("app", WRITE_UNTIL_STOPPED)), plain(stateful_set("other")))
@@ -315,6 +311,7 @@ def test_a_killed_nodes_pod_moves_by_itself_only_if_it_opted_in(space):
 
     print(f"serving again {took_s:.0f} s after the kill, with {lost_s:.1f} s of writes lost")
     assert (new.node, lost_s <= 2) == (kube.other(node), True)
+    assert kube.LOST in kube.taints(node)  # which only a node that is still Ready gets
     until(lambda: events(space, "Rescheduled") and events(space, "FaultPersists"), "the Events")
     assert note(space, other, "condition.ridealong.dev/node_lost")
     assert is_untouched(space, other)

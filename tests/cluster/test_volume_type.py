@@ -14,7 +14,15 @@ from tests.cluster.harness import hosts, network
 from tests.cluster.harness.layout import NODES
 from tests.cluster.kube import kubectl, other, ridealong, until
 from tests.cluster.test_drain import POSTGRESQL
-from tests.cluster.volume_type import WINDOW_S, claim, claim_spec, events, on_a_claim, plugin_on
+from tests.cluster.volume_type import (
+    WINDOW_S,
+    claim,
+    claim_spec,
+    events,
+    listed,
+    on_a_claim,
+    plugin_on,
+)
 from tests.cluster.workloads import WRITE, lines_of
 
 MARIADB = """
@@ -55,19 +63,12 @@ def driver(request):
     failures = request.session.testsfailed
     yield
     if request.session.testsfailed > failures:
-        for name in ("ridealong-node", chart.NAME):
-            logs = ("logs", "-l", f"app.kubernetes.io/name={name}", "--tail=40", "--prefix")
-            print(kubectl("-n", chart.HOME, *logs, "--request-timeout=5s", check=False))
+        print(volume_type.logs())
 
 
 def history_of(space, claim_name):
     volume = space.get("pvc", claim_name)["spec"]["volumeName"]
     return json.loads(kubectl("get", "pv", volume, "-ojson"))["spec"]["csi"]["volumeHandle"]
-
-
-def listed(space):
-    found = json.loads(ridealong("status", "-n", space.name, "--json").stdout)
-    return {pod["pod"]: pod for pod in found["pods"]}
 
 
 class Database(threading.Thread):
@@ -162,7 +163,6 @@ def test_postgresql_with_its_log_on_a_second_claim_survives_ten_killed_nodes(spa
         until(lambda d=database, t=busy_until: time.time() > t and d.acknowledged, "writes")
         killed_at = time.time()
         kube.kill_node(database.pod.node)
-        kube.give_up_on(database.pod.node)  # the controller does not move one pod this often
         last, at = database.moved()
         print(f"Kill {number}: {last - rows} new rows, and {killed_at - at:.1f} s lost")
         assert (last > rows, killed_at - at <= WINDOW_S) == (True, True)

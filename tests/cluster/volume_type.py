@@ -15,7 +15,7 @@ PLUGINS = ("-n", HOME, "-l", "app.kubernetes.io/name=ridealong-node")
 
 
 @contextmanager
-def installed(**parameters):
+def installed(chart_values=None, **parameters):
     """Yields the settings that reach the class's store."""
     kube.store().create_bucket(Bucket=(bucket := f"claims-{secrets.token_hex(4)}"))
     settings = STORE_ENV | {
@@ -25,7 +25,8 @@ def installed(**parameters):
     kubectl("create", "namespace", HOME, check=False)
     set_secret("store", settings)
     values = {f"csi.parameters.{name}": value for name, value in parameters.items()}
-    chart.install(pollInterval="1s", **{"csi.secret": "store", "csi.poolKeepFree": "0%"} | values)
+    values |= {"csi.secret": "store", "csi.poolKeepFree": "0%", "pollInterval": "1s"}
+    chart.install(**values | (chart_values or {}))
     try:
         yield settings
     finally:
@@ -44,6 +45,29 @@ def plugin_on(node, after=None):
         return next((pod for pod in ready if not after or pod.uid != after.uid), None)
 
     return until(found, f"the plugin of {node}")
+
+
+def logs():
+    flags = ("-n", HOME, "--tail=40", "--prefix", "--request-timeout=5s", "--ignore-errors")
+    labels = (f"-lapp.kubernetes.io/name={name}" for name in ("ridealong-node", chart.NAME))
+    return "".join(kubectl("logs", label, *flags, check=False) for label in labels)
+
+
+def listed(space):
+    found = json.loads(kube.ridealong("status", "-n", space.name, "--json").stdout)
+    return {pod["pod"]: pod for pod in found["pods"]}
+
+
+def await_standby(space, pod, node=None, timeout_s=180):
+    """Returns the node on which each of the pod's claims has its one standby, caught up."""
+
+    def found():
+        copies = listed(space).get(pod.name, {}).get("standbys", ())
+        places = {(copy["node"], copy["state"]) for copy in copies}
+        place, state = places.pop() if len(places) == 1 else (None, None)
+        return state == "following" and place != pod.node and node in (None, place) and place
+
+    return until(found, f"a standby of {pod.name}", timeout_s)
 
 
 def claim_spec(size="1Gi", mode="ReadWriteOnce", **more):

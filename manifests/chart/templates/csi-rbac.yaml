@@ -16,6 +16,7 @@ metadata:
   name: ridealong-node
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}  # for the signs of a drain
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch]}  # for its standbys
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

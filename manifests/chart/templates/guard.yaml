@@ -60,3 +60,36 @@ metadata:
 spec:
   policyName: ridealong-annotated
   validationActions: [Deny]
+---
+# RBAC cannot limit what a patch changes, so this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ridealong-taint
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+  matchConditions:
+    - name: the-controller
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:ridealong-controller"
+  validations:
+    - message: the ridealong controller may only add and remove its own taint
+      expression: >-
+        object.spec.?taints.orValue([]).filter(t, t.key != "ridealong.dev/node-lost" || t.effect != "NoSchedule")
+          == oldObject.spec.?taints.orValue([]).filter(t, t.key != "ridealong.dev/node-lost")
+        && object.spec.?unschedulable == oldObject.spec.?unschedulable
+        && object.spec.?providerID == oldObject.spec.?providerID
+        && object.spec.?podCIDRs == oldObject.spec.?podCIDRs
+        && object.metadata.?labels == oldObject.metadata.?labels
+        && object.metadata.?annotations == oldObject.metadata.?annotations
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ridealong-taint
+spec:
+  policyName: ridealong-taint
+  validationActions: [Deny]

@@ -16,6 +16,10 @@ rules:
   - {apiGroups: [ridealong.dev], resources: [snapshotpolicies], verbs: [list, watch]}
   - {apiGroups: [ridealong.dev], resources: [snapshotpolicies/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- if .Values.rescheduleIn }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}  # guard.yaml limits this to one taint
+  {{- end }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}  # heartbeats
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}  # for state folders
@@ -41,6 +45,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [ridealong-controller], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ridealong-controller], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}  # of a replica whose node is lost
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

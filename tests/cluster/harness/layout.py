@@ -14,8 +14,11 @@ KUBECONFIG = STATE / "admin.conf"
 
 NAME = "ridealong-test"  # of the cgroups and namespaces, so a machine runs one cluster at a time
 NODES = ("n1", "n2")
-ADDRESS = {"control": "10.77.0.1", "store": "10.77.0.2", "n1": "10.77.0.11", "n2": "10.77.0.12"}
-POD_RANGE = {"n1": "10.78.1.0/24", "n2": "10.78.2.0/24"}
+SPARE = "n3"  # a node that joins only for the tests that need a third
+POD_RANGE = {node: f"10.78.{node[1]}.0/24" for node in (*NODES, SPARE)}
+ADDRESS = {"control": "10.77.0.1", "store": "10.77.0.2"} | {
+    n: f"10.77.0.1{n[1]}" for n in POD_RANGE
+}
 ALL_PODS = "10.78.0.0/16"
 SERVICES = "10.79.0.0/24"
 EVERYTHING = "10.76.0.0/14"

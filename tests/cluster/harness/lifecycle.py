@@ -6,7 +6,7 @@ from pathlib import Path
 
 from csi.node import trace
 from tests.cluster.harness import cgroups, hosts, images, network, pki, programs
-from tests.cluster.harness.layout import ADDRESS, LOGS, NODES, STATE, netns_file, run
+from tests.cluster.harness.layout import ADDRESS, LOGS, NODES, SPARE, STATE, netns_file, run
 from tests.support.waiting import until
 
 
@@ -39,7 +39,7 @@ def up():
     try:
         pki.create()
         cgroups.create()
-        for host in ADDRESS:
+        for host in ("control", "store", *NODES):
             network.add(host)
             hosts.start(host)
         for node in NODES:
@@ -61,6 +61,6 @@ def down():
             hosts.kill(host)
             network.remove(host)
         until(cgroups.remove, "the cgroups to go")
-        for node in NODES:  # which a killed plugin leaves
+        for node in (*NODES, SPARE):  # which a killed plugin leaves
             trace.remove_instance(trace.instance_name(node, Path("/pool")))
     run("rm", "-rf", "--one-file-system", STATE)

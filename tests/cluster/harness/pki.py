@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from tests.cluster.harness.layout import ADDRESS, API, NODES, SERVICES, STATE
+from tests.cluster.harness.layout import ADDRESS, API, NODES, SERVICES, SPARE, STATE
 
 _AUTHORITY = "CN=test-ca"
 
@@ -31,7 +31,7 @@ def create():
 
     identity("admin", "CN=admin,O=system:masters")
     identity("api", "CN=apiserver", ADDRESS["control"], ip_network(SERVICES)[1])
-    for node in NODES:
+    for node in (*NODES, SPARE):
         identity(node, f"CN=system:node:{node},O=system:nodes", ADDRESS[node])
 
 

@@ -98,8 +98,6 @@ def _control_plane(host):
         **alone,
         root_ca_file=STATE / "ca.crt",
         service_account_private_key_file=STATE / "tokens.key",
-        node_monitor_period="2s",
-        node_monitor_grace_period="16s",
         flex_volume_plugin_dir=Path.cwd() / "flex",
     )
 
@@ -149,10 +147,11 @@ def _start_containerd(host):
     Path("containerd.toml").write_text(settings)
     _spawn("containerd", config="containerd.toml")
     until(Path("/run/containerd/containerd.sock").exists, "containerd")
-    if not Path("imported").exists():
-        for archive in images.archives():
+    for archive in images.archives():
+        imported = Path(f"imported-{archive.parent.name}-{archive.stat().st_mtime_ns}")
+        if not imported.exists():
             run("ctr", "--namespace=k8s.io", "images", "import", archive)
-        Path("imported").touch()
+            imported.touch()
 
 
 def _kubelet_settings(host):
@@ -174,6 +173,4 @@ def _kubelet_settings(host):
         # An image that was collected could not be pulled again.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},
-        "nodeLeaseDurationSeconds": 16,
-        "nodeStatusUpdateFrequency": "4s",
     }
