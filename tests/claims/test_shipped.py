@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import yaml
 
-from cluster.claims.report import NodeReport, PoolReport, VolumeReport
+from cluster.claims.report import NodeReport, PoolReport, StandbyReport, VolumeReport
 from cluster.pods import Pod
 from csi.node.metrics import NodeMetrics
 from ridealong import options
@@ -15,6 +15,8 @@ from sidecar.conditions import Condition
 from sidecar.status import Status
 from tests.controller.samples import START
 from tests.e2e.test_health import MONITORING, ROOT, promtool
+
+FOLLOWING = StandbyReport("team/c", "following", 0.5, True)
 
 
 def rendered(*values):
@@ -44,11 +46,11 @@ def test_a_secret_is_enough_for_a_class_and_its_plugin():
     } < options.VARIABLES
 
 
-def served(kinds=(), pool=(1, 0, 0, 0, False)):
+def served(kinds=(), pool=(1, 0, 0, 0, False), standby=FOLLOWING):
     conditions = tuple(Condition(kind, START, "") for kind in kinds)
     status = Status(name="n", store="", state="failing", conditions=conditions)
     volumes = [VolumeReport(f"team/volume/{n}", f"team/{n}", status) for n in "ab"]
-    report = NodeReport("n1", PoolReport(*pool), volumes)
+    report = NodeReport("n1", PoolReport(*pool), volumes, {"team/volume/c": standby})
     return NodeMetrics(SimpleNamespace(report=lambda: report, find=lambda _: None)).text().decode()
 
 
@@ -69,6 +71,7 @@ def test_each_alert_fires_on_the_metrics_as_they_are_served(tmp_path):
         case(served()),
         case(served(["not_protected", "pool_full"]), ClaimNotProtected=2, ClaimDoesNotFit=2),
         case(served(["untraced", "missed_write"]), ClaimUntraced=2, MissedWrite=2),
+        case(served(standby=StandbyReport("team/c", "no_room")), StandbyBehind=1),
         case(served(["volume_io_error"]), VolumeFailing=2),
         case(served(pool=(0, 0, 1, 1, True)), PoolLow=1, UnsavedWorkOnNode=1, ImageSetAside=1),
     ]

@@ -253,7 +253,8 @@ def test_a_rolling_update_stays_on_its_node_or_is_told_why_it_is_stuck(space):
         update(number)
         space.kubectl("rollout", "status", "deployment/app", "--timeout=90s")
         until(lambda: len(space.pods()) == 1, "the old pod to go")
-        assert (old := space.ready("app-")).node == first.node
+        old = space.ready("app-")
+        assert old.node == first.node
 
     kubectl("cordon", old.node)
     update("last")

@@ -48,6 +48,7 @@ def test_the_alerts_fire_on_the_metrics_as_they_are_served(tmp_path):
         case(0, {}, "ControllerDown"),
         case(1, {("notified", "behind"): 1}, "FaultPersists"),
         case(1, {("held", "mass_failure"): 11}, "RescheduleHeld"),
+        case(1, {("standbys", "missing"): 1, ("standbys", "ready"): 2}, "StandbyMissing"),
     ]
     rules = [str(MONITORING / "controller-alerts.yaml")]
     (tmp_path / "tests").write_text(json.dumps({"rule_files": rules, "tests": tests}))

@@ -59,8 +59,15 @@ class Cluster:
             GOOD,
             PollResult(at(0), SidecarReport("saved")),
         )
+        self.pulse = {}  # what the node's heartbeats show
         self.polled = 10**6  # the last poll, once that time has come
         self.events, self.removed, self.writes_left = {}, [], None
+
+    def spread(self):
+        """Each pod gets a node of its own, and they all fare alike."""
+        for name, pod in self.pods.items():
+            pod["spec"] = pod["spec"] | {"nodeName": f"node-of-{name}"}
+        return self
 
     def fail(self, condition, since=0):
         if condition == LOST:
@@ -75,11 +82,13 @@ class Cluster:
         """A tick every 5 s, each by a controller that remembers nothing."""
         for self.now in range(self.now, until, 5):  # noqa: B020
             found = [witness.read(pod) or watched.read_pod(pod) for pod in self.pods.values()]
+            node = watched.read_node(self.node, watched.DRAIN_TAINTS)
+            places = (pod.node for pod in found if isinstance(pod, watched.WatchedPod))
             cluster_state = ClusterState(
                 at(self.now),
                 members := [pod for pod in found if isinstance(pod, watched.WatchedPod)],
                 [pod for pod in found if isinstance(pod, witness.Witness)],
-                [watched.read_node(self.node, watched.DRAIN_TAINTS)],
+                [replace(node, name=name, **self.pulse) for name in {"n1", *places}],
                 [policies.read(json.loads(json.dumps(self.policy)), DEFAULTS)],
                 {"uid-rule"},
                 {
@@ -105,7 +114,10 @@ class Cluster:
 
     def patch(self, path, changes):
         self._write()
-        merge(self.policy if path.endswith("/status") else self.get(path), changes)
+        if "/nodes/" in path:
+            merge(self.node, changes)
+        else:
+            merge(self.policy if path.endswith("/status") else self.get(path), changes)
 
     def post(self, path, body):
         self._write()
@@ -250,8 +262,8 @@ def test_a_move_is_withdrawn_if_the_fault_clears_first():
 
 
 def test_the_limit_counts_those_that_were_just_moved():
-    assert Cluster(4).fail(LOST).run(300).reasons.count("MassFailure") == 1
-    cluster = Cluster(3).fail(LOST).run(100)
+    assert Cluster(4).spread().fail(LOST).run(300).reasons.count("MassFailure") == 1
+    cluster = Cluster(3).spread().fail(LOST).run(100)
     cluster.pods["web-3"] = Cluster(4).pods["web-3"]
     assert (len(cluster.run(600).removed), cluster.annotations("web-3")[names.HELD]) == (
         3,

@@ -79,8 +79,10 @@ def test_a_request_in_the_flush_file_is_answered_and_tried_again_after_an_outage
 
 @on("minio")
 def test_a_witness_tells_a_live_owner_from_a_dead_one_with_no_password(site):
-    def told():
-        return json.loads(site.pod(f"witness-{next(count)}", password=None).run("witness").stdout)
+    def told(*flags):
+        return json.loads(
+            site.pod(f"witness-{next(count)}", password=None).run("witness", *flags).stdout
+        )
 
     count = itertools.count()
     assert told() == {"lease": None, "commit": None, "age_s": None}
@@ -90,3 +92,5 @@ def test_a_witness_tells_a_live_owner_from_a_dead_one_with_no_password(site):
     assert told()["lease"] == "held"
     pod.run("restore", lease_ttl=1)
     assert until(lambda: (found := told())["lease"] == "expired" and found)["age_s"] >= 1
+    pod.run("restore", lease_ttl=3)
+    assert told("--watch=0")["lease"] == "expired"
