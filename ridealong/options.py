@@ -104,7 +104,7 @@ PROTECTION = (
 )
 CONTROLLER = (
     Option("controller_namespace", "NAME", "Where its Lease, Secret and Service are. Required."),
-    Option("max_failing", "COUNT", "With more pods failing alike, none is rescheduled.", "10"),
+    Option("max_failing", "COUNT", "With more nodes or pods failing alike, none moves.", "10"),
     Option("poll_interval", "TIME", "How often each sidecar is asked how it is.", "10s"),
     Option("drain_taints", "KEYS", "More taints that mean a node is going, separated by commas."),
     Option("certificate_life", "TIME", "Of each of the webhook's certificates.", "2160h"),

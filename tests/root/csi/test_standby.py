@@ -195,6 +195,9 @@ def test_a_standby_gives_way_after_caches_and_takes_no_room_that_is_needed(node,
         small.unstage(each)
     keeper.await_note(volume, "one")
     take_all_but(small, 5)
+    until(lambda: not any(small.folder(each).exists() for each in (first, second)), "caches to go")
+    assert len(keeper.followers()) == 1
+    take_all_but(small, 5)
     keeper.until(volume, "no_room")
     assert not small.folder(volume).exists()
 
