@@ -27,6 +27,7 @@ Result = Literal[
 
 _POLL_S = 1.0
 _FLUSH_IS_FRESH_S = 5.0
+_UNHURRIED_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Evacuation:
         self._clock = clock
         self._node = node
         self._deadline = clock.monotonic() + timeout_s
+        self._timeout_s = timeout_s
         self._warm_s = warm_s
         self._flushed_at: dict[str, float] = {}
         self._histories: dict[str, str | None] = {}
@@ -115,11 +117,12 @@ class Evacuation:
             return _in_parallel(pods, warm_and_move)
 
     def _time_to_warm_s(self, node: Object) -> float:
-        """After a spot notice, the last saves must not wait."""
+        """After a spot notice the last saves must not wait, and a short timeout suggests one."""
         if self._warm_s is not None:
             return min(self._warm_s, self._left_s())
         taints = {taint["key"] for taint in entries(mapping(node, "spec"), "taints")}
-        return 0 if taints.intersection(SPOT_TAINTS) else self._left_s() / 2
+        is_urgent = taints.intersection(SPOT_TAINTS) or self._timeout_s < _UNHURRIED_S
+        return 0 if is_urgent else self._left_s() / 2
 
     def _cordon(self, dry_run: bool) -> Object:
         path = f"/api/v1/nodes/{self._node}" + ("?dryRun=All" if dry_run else "")

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from functools import partial
 
 from backends.errors import DiskFull, RidealongError
@@ -24,16 +23,6 @@ from volumes.state import StateFolder
 log = logging.getLogger(__name__)
 
 _REMEDY = "Run `ridealong restore` on it, which loses nothing, or follow into an empty folder."
-
-
-def give_to_follower(state: StateFolder) -> None:
-    """Let a follower change a former owner's disk, all of whose work is saved or rescued."""
-    record = state.record
-    if record.commit and not record.partial:
-        # A clean stop's commit is the last of its epoch, so a store without it has gone back.
-        when = datetime(MAXYEAR if record.clean else MINYEAR, 1, 1, tzinfo=UTC)
-        mark = {"partial": True, "following": True, "ready": False, "pending": None}
-        state.update(**mark, commit_order=(record.epoch, when))
 
 
 class Follower:

@@ -36,3 +36,15 @@ def rescue(setup: EngineSetup) -> None:
         saved = set()
     setup.state.note(fenced=True)
     open_engine(setup).rescue(history.keyring, saved)
+
+
+def give_to_follower(setup: EngineSetup) -> None:
+    """Let a follower change a former owner's disk, which by itself it would not dare.
+
+    Even a cleanly stopped disk may be the last copy of its commit, if the store has gone back.
+    """
+    if setup.state.record.commit and not setup.state.record.partial:
+        rescue(setup)
+        # Its excluded files are stale, so none is spared.
+        mark = {"partial": True, "following": True, "ready": False, "pending": None, "spared": ()}
+        setup.state.update(**mark, commit_order=None)

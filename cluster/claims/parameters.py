@@ -23,6 +23,7 @@ Context = Mapping[str, str]
 SETTINGS = ("window", "lease-ttl", "keep", "exclude", "allow-empty", "consistency", "max-pause")
 _SWITCHES = {"reserve": False, "local-sync": True, "reschedule": False}
 STANDBY = "standby"  # only the controller uses it, and reads a claim's afresh
+STANDBY_IN_CONTEXT = PREFIX + STANDBY  # a key that earlier plugins pass over
 _OF_EITHER = (*SETTINGS, STANDBY)
 OF_A_CLASS = ("secret", "naming", "destroy-after", *_SWITCHES, *_OF_EITHER)
 OF_A_CLAIM = ("name", "seed-from", "seed-at", *_OF_EITHER)
@@ -73,7 +74,8 @@ def of_class(parameters: Mapping[str, str], parsers: Parsers) -> dict[str, str]:
     ours = {name: value for name, value in parameters.items() if not name.startswith(KUBERNETES)}
     for name in sorted(ours.keys() & {*OF_A_CLAIM} - {*_OF_EITHER}):
         raise BadSettings(f"Only a claim may set {name}, as the annotation {PREFIX}{name}.")
-    return _checked(ours, OF_A_CLASS, "The class's parameter ", parsers)
+    found = _checked(ours, OF_A_CLASS, "The class's parameter ", parsers)
+    return {STANDBY_IN_CONTEXT if name == STANDBY else name: text for name, text in found.items()}
 
 
 def of_claim(annotations: Mapping[str, str], parsers: Parsers) -> dict[str, str]:

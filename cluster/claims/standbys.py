@@ -16,6 +16,7 @@ class Standbys(Struct, frozen=True, omit_defaults=True):
     nodes: tuple[str, ...] = ()  # the freshest first
     wanted: int = 0  # leaving aside one that `evacuate` asked for
     problem: str = ""  # why there are too few
+    least_bytes: int = 0  # for all the pod's claims, as a node with too little room has said
 
 
 def read(annotation: str) -> Standbys:

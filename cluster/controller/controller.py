@@ -182,13 +182,16 @@ class Controller:
             self._poller.answers,
             self._task_runner.failures,
             self._volumes.state() if self._volumes else ClaimState(),
-            [pod for pod in pods if isinstance(pod, WatchedReplica)],
+            [pod for pod in pods if isinstance(pod, WatchedReplica) and not self._is_this(pod)],
         )
         plan = Plan(state, self._config.image, self._config.most_failing)
         self._metrics.show(plan.counts)
         self._task_runner.work_on(plan.tasks | self._housekeeping(state))
         if self._volumes:
             self._volumes.work(plan.to_ask, state.now)
+
+    def _is_this(self, replica: WatchedReplica) -> bool:
+        return self._config.identity.startswith(f"{replica.path.rpartition('/')[2]}_")
 
     def _housekeeping(self, state: ClusterState) -> dict[TaskKey, Task]:
         """Patch the Secret and the webhooks. The chart owns both, so neither is ever created."""
@@ -234,7 +237,9 @@ class Controller:
     def _place(self, request: Object) -> Object:
         pods = (pod for pod in self._pods.all() if isinstance(pod, WatchedPod))
         new = request["object"], request["namespace"]
-        spec = self._volumes and self._volumes.place(*new, pods, self._nodes_now())
+        spec = self._volumes and self._volumes.place(
+            *new, pods, self._nodes_now(), self._policies.all()
+        )
         return {"uid": request["uid"], "allowed": True} | (replacing(spec=spec) if spec else {})
 
     def _review(self, answer: Callable[[Object], Object], body: bytes) -> Reply:

@@ -14,6 +14,7 @@ from cluster.objects import Object, mapping
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 _SILENCE_S = 15.0
 _SHARE_OF_A_TERM = 0.375  # a kubelet renews after a quarter of it, which is 10 s by default
+_OVERDUE = 0.75  # of the silence
 _EVERY_S = 0.25
 _PROMPT_S = 3.0
 _NEWS_S = 60.0
@@ -31,6 +32,7 @@ class _Pulse:
     renewed: str
     counted_from: float
     was_heard: bool  # the Lease has changed while this process watched
+    is_overdue: bool = False
     silent_since: datetime | None = None
 
 
@@ -74,6 +76,8 @@ class Heartbeats:
                 if not in_doubt:
                     pulse = replace(pulse, silent_since=self._clock.now())
                     self._news_until = now + _NEWS_S
+            if not pulse.is_overdue and now - pulse.counted_from >= _OVERDUE * beat.patience_s:
+                pulse = replace(pulse, is_overdue=True)
             pulses[beat.node] = pulse
         if in_doubt:
             now = self._clock.monotonic()
@@ -94,4 +98,6 @@ def _with_pulse(node: WatchedNode, pulse: _Pulse | None) -> WatchedNode:
     if pulse is None:
         return node
     is_beating = pulse.was_heard and not pulse.silent_since
-    return replace(node, silent_since=pulse.silent_since, is_beating=is_beating)
+    return replace(
+        node, silent_since=pulse.silent_since, is_beating=is_beating, is_overdue=pulse.is_overdue
+    )

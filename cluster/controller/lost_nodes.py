@@ -1,12 +1,14 @@
 """What Kubernetes does for a NotReady node, done as soon as it falls silent. No I/O."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from cluster.controller import names, times
 from cluster.controller.tasks import Patch, Task, TaskKey
 from cluster.controller.watched import WatchedNode, WatchedReplica
 from cluster.objects import Object
+
+_PERIOD = timedelta(seconds=11)
 
 
 def _set_taints(node: WatchedNode, taints: list[Object]) -> Patch:
@@ -20,6 +22,20 @@ def taint(node: WatchedNode) -> Patch | None:
     if node.not_ready_since or node.is_tainted_as_lost:
         return None
     return _set_taints(node, [*node.taints, {"key": names.LOST_TAINT, "effect": "NoSchedule"}])
+
+
+def more_may_follow(node: WatchedNode, nodes: Iterable[WatchedNode], now: datetime) -> bool:
+    """Nodes that are cut off together fall silent one by one, over a heartbeat's period.
+
+    Moving the first ones' pods at once would slip past the limit on mass failures.
+    """
+    if not node.silent_since or now - node.silent_since >= _PERIOD:
+        return False
+    others = [other for other in nodes if other is not node]
+    silent = (other.silent_since for other in others if other.silent_since)
+    together = [since for since in silent if abs(since - node.silent_since) < _PERIOD]
+    is_alone = not (together or any(n.is_overdue and not n.silent_since for n in others))
+    return not is_alone and now - min([node.silent_since, *together]) < _PERIOD
 
 
 def upkeep(

@@ -8,6 +8,7 @@ from cluster.claims.objects import ClaimedVolume
 from cluster.controller import reschedule
 from cluster.controller.claim_moves import last_move
 from cluster.controller.health import NODE_LOST
+from cluster.controller.policy import Move
 from cluster.controller.tasks import Event, Task, TaskKey
 from cluster.controller.watched import WatchedNode, WatchedPod
 from cluster.controller.witness import away_from
@@ -22,6 +23,7 @@ def steer(
     volumes: Sequence[ClaimedVolume],
     pods: Iterable[WatchedPod],
     nodes: Mapping[str, WatchedNode],
+    by_policy: Iterable[Move],
     now: datetime,
 ) -> bool:
     """Add preferences to the `spec` of a pod with those volumes. False if there are none."""
@@ -29,7 +31,7 @@ def steer(
     def is_open(name: str | None) -> bool:
         return name in nodes and nodes[name or ""].is_open
 
-    moves = reschedule.recent(filter(None, map(last_move, volumes)), now)
+    moves = reschedule.recent([*filter(None, map(last_move, volumes)), *by_policy], now)
     faulty = {move.node for move in moves if move.condition != NODE_LOST}
     claims = {volume.claim for volume in volumes}
     users = [
@@ -37,7 +39,7 @@ def steer(
         for pod in pods
         if any((pod.namespace, name) in claims for name in pod.all_claims)
         and is_open(pod.node)
-        and not (pod.leaving and pod.node in faulty)
+        and not (pod.node in faulty and (pod.leaving or pod.uid in {move.uid for move in moves}))
     ]
     if users:  # on any other node it would wait for the lease
         user = min(users, key=lambda pod: (not pod.started, pod.leaving, pod.created))

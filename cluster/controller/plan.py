@@ -91,11 +91,9 @@ class Plan:
         of_claims = {move.uid: move for move in last_moves}.values()
         of_policies = (move for policy in state.policies for move in policy.moves)
         moved = reschedule.recent((*of_policies, *of_claims), state.now)
-        self._similar = reschedule.SimilarFailures(
-            {pod.uid: found for pod, _, found in cases},
-            {pod.uid: pod.node or "" for pod in state.pods},
-            moved,
-        )
+        faults, places = {p.uid: f for p, _, f in cases}, {p.uid: p.node or "" for p in state.pods}
+        self._similar = reschedule.SimilarFailures(faults, moved)
+        self._similar_by_node = reschedule.SimilarFailures(faults, moved, places)
 
         for case in cases:
             self._plan_pod(*case)
@@ -188,7 +186,13 @@ class Plan:
 
     def _mass_failure(self, cause: str, fault: Fault) -> int | None:
         alike = self._similar.size(cause, fault.since)
-        return alike if alike > self._most_failing else None
+        if alike <= self._most_failing:
+            return None
+        if cause != NODE_LOST:
+            return alike
+        lost = self._similar_by_node.size(cause, fault.since)
+        is_most_of_the_cluster = lost > max(2, len(self._nodes) / 2)
+        return lost if lost > self._most_failing or is_most_of_the_cluster else None
 
     def _held_by_claims(
         self, pod: WatchedPod, cause: str, most_age_s: int
@@ -210,8 +214,12 @@ class Plan:
 
     def _replace(self, pod: WatchedPod, cause: str, removal: Task) -> RescheduleHold | None:
         """A lost node is tainted first, or the next pod might be sent to it."""
-        if cause == NODE_LOST and (taint := lost_nodes.taint(node := self._nodes[pod.node or ""])):
-            return self._attempt(("taint", node.name), taint)
+        if cause == NODE_LOST:
+            node = self._nodes[pod.node or ""]
+            if lost_nodes.more_may_follow(node, self._state.nodes, self._state.now):
+                return None
+            if taint := lost_nodes.taint(node):
+                return self._attempt(("taint", node.name), taint)
         return self._attempt(("replace", pod.uid), removal)
 
     def _attempt(self, key: TaskKey, task: Task) -> RescheduleHold | None:

@@ -54,9 +54,9 @@ def standbys_wanted(
         claim = by_uid.get(volume.claim_uid)
         if not (claim and claim.is_ephemeral):
             found[volume.id] = 0
-            for given in (volume.context, parameters.annotated(claim.annotations) if claim else {}):
+            for given in (volume.context, claim.annotations if claim else {}):
                 with suppress(KeyError, BadSettings):
-                    found[volume.id] = standbys.count(given[parameters.STANDBY])
+                    found[volume.id] = standbys.count(given[parameters.STANDBY_IN_CONTEXT].strip())
     return found
 
 

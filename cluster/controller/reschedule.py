@@ -59,26 +59,26 @@ def recent(moves: Iterable[Move], now: datetime) -> list[Move]:
 
 
 class SimilarFailures:
-    """Counts the faults of one kind that began at about the same time.
+    """Counts the pods whose fault is of the same kind and began at about the same time.
 
-    A lost node is one, however many pods it had. `nodes` has each pod's.
+    With `nodes`, which has each pod's, it counts their nodes instead.
     """
 
     def __init__(
         self,
         found: Mapping[str, dict[str, Fault]],
-        nodes: Mapping[str, str],
         moved: Iterable[Move],
+        nodes: Mapping[str, str] | None = None,
     ) -> None:
         present = {
-            (kind, nodes[uid] if kind == NODE_LOST else uid): fault.since
+            (kind, uid if nodes is None else nodes[uid]): fault.since
             for uid, faults in found.items()
             for kind, fault in faults.items()
         }
         self._starts: defaultdict[str, list[datetime]] = defaultdict(list)
         for (kind, _), since in present.items():
             insort(self._starts[kind], since)
-        past = {(m.condition, m.node if m.condition == NODE_LOST else m.uid) for m in moved}
+        past = {(move.condition, move.uid if nodes is None else move.node) for move in moved}
         self._gone = Counter(kind for kind, _ in past - present.keys())
 
     def size(self, kind: str, since: datetime) -> int:

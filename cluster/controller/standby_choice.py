@@ -5,14 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
+from itertools import chain
 
 from cluster.claims.objects import ClaimedVolume
 from cluster.claims.report import StandbyReport
 from cluster.controller.polling import PluginReport, PollResult
 from cluster.controller.watched import WatchedNode, WatchedPod
-from cluster.scheduling import Neighbours
+from cluster.scheduling import Neighbours, PodTerm
 
 _UPGRADE = timedelta(minutes=2)  # for which a plugin may fail to answer, and keep its standbys
+_Placed = tuple[WatchedPod, WatchedNode]
 
 
 @dataclass
@@ -73,6 +75,9 @@ class Pools:
         """A copy that merely fails stays, since the cause is most likely the store."""
         if (answer := self._answers.get(node)) and answer.failures:
             return self._now - answer.at > _UPGRADE
+        return self.lacks_room(node, volumes)
+
+    def lacks_room(self, node: str, volumes: Iterable[ClaimedVolume]) -> bool:
         reports = filter(None, (self.standby(node, volume) for volume in volumes))
         return any(report.state == "no_room" for report in reports)
 
@@ -83,15 +88,27 @@ class Layout:
     def __init__(self, nodes: Mapping[str, WatchedNode], pods: Iterable[WatchedPod]) -> None:
         self.nodes = nodes
         self.placed = [(pod, nodes[pod.node]) for pod in pods if pod.node and pod.node in nodes]
-        self._aloof = [(pod, node) for pod, node in self.placed if pod.constraints.apart]
+        self._within: defaultdict[str, list[_Placed]] = defaultdict(list)
+        self._shunning: defaultdict[str | None, list[_Placed]] = defaultdict(list)  # None for all
+        for pod, node in self.placed:
+            self._within[pod.namespace].append((pod, node))
+            for namespace in _scope(pod.constraints.apart):
+                self._shunning[namespace].append((pod, node))
         self.zones: defaultdict[str | None, list[WatchedNode]] = defaultdict(list)
         for node in nodes.values():
             self.zones[node.zone].append(node)
 
     def neighbours(self, pod: WatchedPod, moving: Sequence[WatchedPod]) -> Neighbours:
-        relevant = self.placed if pod.constraints.near or pod.constraints.apart else self._aloof
+        lists = [self._shunning[None], self._shunning[pod.namespace]]
+        for namespace in _scope((*pod.constraints.near, *pod.constraints.apart)):
+            lists.append(self._within[namespace] if namespace else self.placed)
         gone = {each.uid for each in moving}
-        return Neighbours(pod, ((p, n) for p, n in relevant if p.uid not in gone and not p.leaving))
+        relevant = {p.uid: (p, n) for p, n in chain(*lists) if p.uid not in gone and not p.leaving}
+        return Neighbours(pod, relevant.values())
+
+
+def _scope(terms: Iterable[PodTerm]) -> set[str | None]:
+    return {namespace for term in terms for namespace in term.namespaces or [None]}
 
 
 class Choice:
@@ -107,7 +124,19 @@ class Choice:
 
     @cached_property
     def size(self) -> int:
+        return max(self._reported_size, self.least_bytes)
+
+    @property
+    def _reported_size(self) -> int:
         return sum(self._pools.size(volume, self._group.owner.name) for volume in self._volumes)
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """Remembered, or a node that refused would be picked again as soon as it was dropped."""
+        records = (volume.standbys for volume in self._volumes)
+        known = max(r.least_bytes if r.owner == self._group.owner.name else 0 for r in records)
+        is_refused = any(self._pools.lacks_room(node.name, self._volumes) for node in self.current)
+        return max(known, self._reported_size) if is_refused else known
 
     def next(self, chosen: Sequence[WatchedNode]) -> WatchedNode | None:
         """The best zone comes first, and within it a node that has a standby already."""
@@ -162,7 +191,10 @@ class Choice:
             return cause
         if not self._pools.report(node.name):
             return "has no plugin that answers"
-        return "has too little room" if self._pools.room(node.name) <= self.size else None
+        is_full = self._pools.lacks_room(node.name, self._volumes)
+        return (
+            "has too little room" if is_full or self._pools.room(node.name) <= self.size else None
+        )
 
     def explain(self, chosen: Sequence[WatchedNode]) -> str:
         """Why there is no `next`."""

@@ -40,6 +40,8 @@ class StandbyPlan:
         for group in self._groups():
             record = self._choose(group)
             for volume in group.volumes.values():
+                if record.wanted > len(record.nodes):
+                    self.counts["standbys", "missing"] += record.wanted - len(record.nodes)
                 self._write(volume, record)
                 idle.pop(volume.id, None)
         for volume in idle.values():
@@ -88,14 +90,13 @@ class StandbyPlan:
         outgoing = [n for n in choice.current if n not in chosen and not staleness(n)][:lacking]
         nodes = sorted([n for n in choice.current if n in chosen + outgoing] + new, key=staleness)
         problem = choice.explain(chosen) if len(chosen) < count and self._all_polled else ""
-        return Standbys(group.owner.name, tuple(node.name for node in nodes), wanted, problem)
+        listed = tuple(node.name for node in nodes)
+        return Standbys(group.owner.name, listed, wanted, problem, choice.least_bytes)
 
     def _write(self, volume: ClaimedVolume, record: Standbys) -> None:
         for node in record.nodes[: record.wanted]:
             report = self._pools.standby(node, volume)
             self.counts["standbys", "ready" if report and report.ready else "behind"] += 1
-        if record.wanted > len(record.nodes):
-            self.counts["standbys", "missing"] += record.wanted - len(record.nodes)
         labels = frozenset(map(standbys.label, record.nodes))
         if (record, labels) == (volume.standbys, volume.standby_labels):
             return

@@ -8,10 +8,11 @@ from backends.clock import Clock
 from cluster.api import Api
 from cluster.claims.objects import VOLUMES, ClaimedVolume, read_volume
 from cluster.claims.stores import Stores
-from cluster.controller import placement, provisioning
+from cluster.controller import placement, provisioning, watched
 from cluster.controller.claim_moves import AskStore, LeaseAnswer
 from cluster.controller.informer import Informer
 from cluster.controller.plan import ClaimState
+from cluster.controller.policy import Policy
 from cluster.controller.polling import PluginPoller, PluginTarget
 from cluster.controller.task_runner import TaskRunner
 from cluster.controller.tasks import Task, TaskKey
@@ -87,10 +88,13 @@ class VolumeType:
         namespace: str,
         others: Iterable[WatchedPod],
         nodes: Iterable[WatchedNode],
+        policies: Iterable[Policy],
     ) -> Object | None:
         """The pod's spec with preferences for where its data is, if anything is known of that."""
         claims = {(namespace, name) for name in Pod(pod).claims(lasting_only=True)}
         volumes = [v for v in self._volumes.all() if v.claim in claims and not v.is_released]
         spec, by_name = dict(pod["spec"]), {node.name: node for node in nodes}
-        steered = volumes and placement.steer(spec, volumes, others, by_name, self._clock.now())
+        role, now = watched.role(pod), self._clock.now()
+        moves = (m for p in policies if p.namespace == namespace for m in p.moves if m.role == role)
+        steered = volumes and placement.steer(spec, volumes, others, by_name, moves, now)
         return spec if steered else None

@@ -43,9 +43,10 @@ class WatchedNode:
     taints: tuple[Object, ...] = ()
     version: str = ""
     wants_warming: bool = False
-    # These two come from its heartbeats. Neither is set until this process has seen enough.
+    # These come from its heartbeats. None is set until this process has seen enough.
     silent_since: datetime | None = None
     is_beating: bool = False
+    is_overdue: bool = False
 
     @property
     def lost_since(self) -> datetime | None:

@@ -43,19 +43,17 @@ def read_lease(remote: Remote) -> LeaseReport:
 
 def watch_lease(remote: Remote, least_s: float) -> LeaseReport:
     """Wait until the lease is either renewed, or has expired and `least_s` have passed."""
-    clock = remote.clock
-    asked, first = clock.monotonic(), remote.read_head()
-    began, seen = clock.monotonic(), first
-    if began - asked > STUMBLE_S:
-        least_s = max(least_s, OWNERS_TURN_S)
-    while first and seen and seen.version == first.version:
-        lease, watched_s = _report(remote, seen).lease, clock.monotonic() - began
-        enough_s = {"held": max(least_s, _LONGEST_WATCH_S), "expired": least_s}.get(lease or "", 0)
-        if watched_s >= enough_s:
-            break
+    clock, first, began = remote.clock, None, remote.clock.monotonic()
+    while True:
+        asked, seen = clock.monotonic(), remote.read_head()
+        if clock.monotonic() - asked > STUMBLE_S:
+            began, least_s = clock.monotonic(), max(least_s, OWNERS_TURN_S)
+        first, report = first or seen, _report(remote, seen)
+        enough_s = {"held": max(least_s, _LONGEST_WATCH_S), "expired": least_s}
+        is_renewed = first and seen and seen.version != first.version
+        if is_renewed or clock.monotonic() - began >= enough_s.get(report.lease or "", 0):
+            return report
         clock.sleep(_POLL_S)
-        seen = remote.read_head()
-    return _report(remote, seen)
 
 
 def _report(remote: Remote, seen: VersionedHead | None) -> LeaseReport:

@@ -5,8 +5,8 @@ Only the volume's current operation may call these methods, but for `halt`.
 
 import logging
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,8 +26,7 @@ from csi.node.protection import Protection, no_progress
 from csi.node.record import Fault, RecordFile
 from csi.node.restoring import Restorer
 from csi.node.trace import Trace
-from initrestore.follower import give_to_follower
-from initrestore.rescue import rescue
+from initrestore.rescue import give_to_follower, rescue
 from sidecar.groups import Groups
 from snapshots.errors import NotRestored
 from snapshots.history import local_list
@@ -195,8 +194,8 @@ class Copy:
         """Only for a copy that was put away. It keeps the `promise` of room while it follows."""
         try:
             self._prepare(context, size, local_sync=True)  # or its clean stop would be a lie
-            with StateFolder(self._folder / "state", Clock()) as state:
-                give_to_follower(state)
+            with self._engine_setup() as setup:
+                give_to_follower(setup)
             self.follower, self._promise = Follower(variables), promise.pop_all()
         finally:
             if not self.follower:
@@ -319,28 +318,36 @@ class Copy:
             return False
         return True
 
+    @contextmanager
+    def _engine_setup(self) -> Iterator[EngineSetup]:
+        remote, variables = self.open(self._file.record.context)
+        config, filesystem = self._host.stores.parsers.settings(variables).config(), self.mount()
+        with StateFolder(config.state_dir, remote.clock) as state:
+            yield EngineSetup(config.saving, remote, state, no_progress, device=filesystem)
+
     def _rescue(self) -> None:
         if not self.image.file.exists():
             log.error("The image is gone from the pool, with whatever it had not saved.")
             self._file.update(unsaved=False)
             return
-        remote, variables = self.open(self._file.record.context)
-        config, pool = self._host.stores.parsers.settings(variables).config(), self._host.pool
+        self.open(
+            self._file.record.context
+        )  # a Secret that cannot be read is not the image's fault
+        pool = self._host.pool
         if self._file.record.fault:
             self.image.await_detached()  # only a fresh mount can be read
         pool.free_up(lambda: _ROOM_TO_RECOVER - pool.free)
         if pool.free < _ROOM_TO_RECOVER:
             raise DiskFull("The node's disk is too full to rescue the volume. Free some space.")
         try:
-            filesystem = self.mount()
-            with StateFolder(config.state_dir, remote.clock) as state:
-                rescue(EngineSetup(config.saving, remote, state, no_progress, device=filesystem))
+            with self._engine_setup() as setup:
+                rescue(setup)
         except (FileError, UnknownData) as error:
             self.unmount()
             self._set_aside(error)
         else:
             self._file.update(unsaved=False, used_at=time.time())
-            name, cause, self._cause = remote.layout.name, self._cause, ""
+            name, cause, self._cause = setup.remote.layout.name, self._cause, ""
             self._warn(
                 "LastSaveMissed",
                 f"The next pod starts from the last commit of {name}. `ridealong snapshots` lists "

@@ -54,7 +54,7 @@ def evacuate(
         typer.Option(
             metavar="TIME",
             help="The longest that `--drain` waits for claims to be copied to another node. "
-            "By default half the timeout, or 0 after a spot notice.",
+            "By default half the timeout, or 0 if that is under 5m or after a spot notice.",
         ),
     ] = None,
     as_json: AsJson = False,

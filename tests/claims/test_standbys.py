@@ -10,6 +10,7 @@ from cluster.claims.objects import read_volume
 from cluster.claims.report import NodeReport, PoolReport, StandbyReport
 from cluster.controller import placement, provisioning, times, watched
 from cluster.controller.plan import ClaimState, ClusterState, Plan
+from cluster.controller.policy import Move
 from cluster.controller.polling import PollResult
 from cluster.scheduling import PREFERRED, REQUIRED
 from tests.claims import test_plan
@@ -40,7 +41,7 @@ class Cluster:
         csi = {
             "driver": names.DRIVER,
             "volumeHandle": name,
-            "volumeAttributes": {"standby": standby},
+            "volumeAttributes": {"ridealong.dev/standby": standby},
         }
         spec = {"csi": csi, "claimRef": {"namespace": "team", "name": name}}
         self.volumes[name] = {"metadata": metadata(name), "spec": spec}
@@ -91,10 +92,12 @@ class Cluster:
         self.nodes[node]["spec"]["unschedulable"] = True
         self.nodes[node]["metadata"]["annotations"] = annotations
 
-    def steered(self, **spec):
+    def steered(self, *moves, **spec):
         """What each node scores for the next pod of `data`."""
         nodes, volumes, pods = self._read()
-        placement.steer(spec, [volumes["team", "data"]], pods, {n.name: n for n in nodes}, NOW)
+        placement.steer(
+            spec, [volumes["team", "data"]], pods, {n.name: n for n in nodes}, moves, NOW
+        )
         self.spec, scores = spec, dict.fromkeys(self.nodes, 0)
         for term in spec.get("affinity", {}).get("nodeAffinity", {}).get(PREFERRED, ()):
             for node in scores:
@@ -211,6 +214,18 @@ def test_a_standby_moves_only_for_a_reason(case):
     assert cluster.settle() == ["n3" if case in UPSETS else "n2"]
 
 
+def test_a_node_that_refused_a_copy_is_not_picked_again_until_it_has_room_for_it():
+    cluster = Cluster("aba")
+    cluster.room["n2"] = 1.1 * GB
+    assert cluster.settle() == ["n2"]
+    cluster.reports["n2"]["data"] = StandbyReport(None, "no_room", needed_bytes=2 * GB)
+    assert cluster.settle() == ["n3"]
+    cluster.reports["n2"].clear()
+    assert cluster.settle() == ["n3"]
+    cluster.room["n2"] = 3 * GB
+    assert cluster.settle() == ["n2"]
+
+
 def test_a_new_leader_changes_nothing_and_blames_nobody_before_it_has_polled():
     cluster = Cluster(standby="2")
     assert (cluster.settle(polled=False), cluster.events) == ([], {})
@@ -252,7 +267,9 @@ def test_a_copy_that_evacuate_asks_for_lasts_until_the_pod_has_moved():
     [("1", None, 1), ("1", "0", 0), ("0", " 2\n", 2), ("1", "", 1), ("1", "yes", 1), ("1", "6", 1)],
 )
 def test_a_claims_annotation_is_read_afresh_and_a_bad_one_is_told(of_class, of_claim, count):
-    volume = replace(test_plan.volume("made", standby=of_class), claim_uid="uid-made")
+    volume = replace(
+        test_plan.volume("made", **{"ridealong.dev/standby": of_class}), claim_uid="uid-made"
+    )
     claim = test_plan.claim(
         "made", **{} if of_claim is None else {"ridealong.dev/standby": of_claim}
     )
@@ -290,6 +307,11 @@ def test_a_node_that_was_left_is_shunned_for_its_disk_but_not_once_it_is_back(ca
     assert cluster.steered()[0] == scores[0]
     cluster.pods.clear()
     assert cluster.steered() == scores
+
+
+def test_a_pod_that_a_policy_is_evicting_does_not_draw_its_successor_to_the_bad_disk():
+    move = Move("web-0", "uid-web-0", "", "n1", "volume_io_error", times.stamp(NOW), done=False)
+    assert Cluster("aa", "0").steered(move) == [0, 100]
 
 
 def test_with_nothing_known_the_pod_is_left_alone_and_soft_anti_affinity_is_outweighed():

@@ -10,11 +10,12 @@ from msgspec.structs import replace as edited
 from backends.errors import StoreUnavailable
 from cluster.controller import claim_moves, lost_nodes, names, watched
 from cluster.controller.heartbeats import Heartbeats
+from cluster.controller.plan import ClaimState, ClusterState, Plan
 from cluster.controller.witness import watch_lease
 from cluster.errors import ClusterUnavailable
 from snapshots.history.head import CommitRef
 from snapshots.history.lease import Lease
-from tests.claims.test_plan import volume
+from tests.claims.test_plan import EXPIRED, pod, volume
 from tests.controller.samples import at, metadata
 from tests.controller.test_plan import LOST, Cluster
 from tests.support.memory import FakeClock
@@ -62,6 +63,8 @@ def test_a_node_is_silent_after_15_s_of_our_own_clock_and_beats_only_once_it_is_
     node = Node()
     assert [node.after(14), node.after(1), node.heartbeats.has_news] == ["unknown", "silent", True]
     assert [node.after(100), node.heartbeats.has_news] == ["silent", False]
+    assert not node.beat().heartbeats._pulses["n1"].is_overdue
+    assert (node.after(12), node.heartbeats._pulses["n1"].is_overdue) == ("beating", True)
     assert [node.beat().after(14), node.after(1)] == ["beating", "silent"]
 
 
@@ -110,6 +113,40 @@ def test_silence_alone_neither_taints_nor_moves(case):
     assert cluster.reasons.count("NodeLost") == 1
 
 
+def nodes_cut_off(count, of, pods_each, limit, now):
+    """How many of them a plan acts on. They fall silent a second apart, from 100."""
+    nodes = [watched.WatchedNode(f"n{n}", None, ()) for n in range(of)]
+    for n in range(count):
+        since = at(100 + n) if now >= 100 + n else None
+        nodes[n] = replace(nodes[n], silent_since=since, is_overdue=now >= 96 + n)
+    volumes = [volume(f"c{n}") for n in range(count * pods_each)]
+    pods = [
+        replace(pod([v.claim[1]]), uid=v.uid, node=f"n{n % count}") for n, v in enumerate(volumes)
+    ]
+    leases = {v.uid: claim_moves.LeaseAnswer(at(now), EXPIRED) for v in volumes}
+    claims = ClaimState({v.claim: v for v in volumes}, {}, leases)
+    plan = Plan(ClusterState(at(now), pods, [], nodes, [], set(), {}, {}, claims), "image", limit)
+    return sum(kind == "taint" for kind, _ in plan.tasks)
+
+
+@pytest.mark.parametrize(
+    ("count", "of", "pods_each", "first_at"),
+    [
+        (1, 3, 50, 100),
+        (2, 3, 50, 111),
+        (5, 20, 9, 111),
+        (6, 20, 1, None),
+        (3, 5, 2, None),
+        (3, 5, 1, 111),
+    ],
+)
+def test_nodes_that_are_cut_off_together_do_not_slip_past_the_limit(count, of, pods_each, first_at):
+    acted = {now: nodes_cut_off(count, of, pods_each, 5, now) for now in range(99, 115)}
+    assert next(((now, n) for now, n in acted.items() if n), None) == (
+        first_at and (first_at, count)
+    )
+
+
 def test_one_loss_is_told_once_though_its_date_shifts():
     cluster = Cluster(action="Notify")
     for cluster.pulse in ({"silent_since": at(0)}, {"silent_since": at(1)}, {}):
@@ -122,7 +159,9 @@ def test_a_witness_gives_the_owner_a_turn_if_the_last_could_not_reach_the_store(
     cluster.lease_report = None
     while cluster.run(cluster.now + 6).now < 150:
         found = (
-            pod["spec"]["containers"][0] for name, pod in cluster.pods.items() if "witness" in name
+            each["spec"]["containers"][0]
+            for name, each in cluster.pods.items()
+            if "witness" in name
         )
         watches += [each["args"] for each in found if each["args"] not in watches]
     assert watches == [["--watch=0s"], ["--watch=15s"]]
@@ -134,15 +173,15 @@ def test_a_replica_on_a_silent_node_is_taken_out_of_the_service():
         "nodeName": "n1",
         "containers": [{"name": "ridealong", "command": ["ridealong", "controller"]}],
     }
-    pod = {"metadata": metadata("one"), "spec": spec, "status": {"conditions": conditions}}
-    replica, node = watched.read_replica(pod, "team"), watched.WatchedNode("n1", None, ())
+    found = {"metadata": metadata("one"), "spec": spec, "status": {"conditions": conditions}}
+    replica, node = watched.read_replica(found, "team"), watched.WatchedNode("n1", None, ())
     assert not lost_nodes.upkeep({"n1": node}, [replica], at(0))
     (patch,) = lost_nodes.upkeep(
         {"n1": replace(node, silent_since=at(0))}, [replica], at(0)
     ).values()
     assert [c["status"] for c in patch.changes["status"]["conditions"]] == ["True", "False"]
-    assert watched.read_replica(pod | {"status": patch.changes["status"]}, "team") is None
-    assert watched.read_replica(pod, "elsewhere") is None
+    assert watched.read_replica(found | {"status": patch.changes["status"]}, "team") is None
+    assert watched.read_replica(found, "elsewhere") is None
 
 
 def owned(age_s):
@@ -179,6 +218,14 @@ def test_a_witness_watches_until_the_lease_is_renewed_or_expires(
 
     clock.sleep = sleep
     assert (watch_lease(remote, least_s).lease, clock.monotonic() - began) == expected
+
+
+def test_an_outage_in_the_middle_of_a_watch_gives_the_owner_a_turn():
+    remote, _ = owned(50)
+    clock, read, delays = remote.clock, remote.store.get_versioned, iter([0, 30])
+    began = clock.monotonic()
+    remote.store.get_versioned = lambda key: clock.advance(next(delays, 0)) or read(key)
+    assert (watch_lease(remote, 0).lease, clock.monotonic() - began) == ("expired", 45.5)
 
 
 def test_after_an_outage_a_claims_expired_lease_counts_only_once_its_owner_has_had_a_turn():

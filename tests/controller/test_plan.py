@@ -204,7 +204,7 @@ def test_a_fault_counts_only_for_as_long_as_it_was_seen():
 def test_old_faults_of_others_do_not_trip_the_limit():
     def mass_failure(*starts):
         found = {str(n): {LOST: Fault(at(start), "", None)} for n, start in enumerate(starts)}
-        return SimilarFailures(found, {uid: f"node-{uid}" for uid in found}, []).size(LOST, at(0))
+        return SimilarFailures(found, []).size(LOST, at(0))
 
     assert (mass_failure(0, -599, 599), mass_failure(0, -601, -9999, 601)) == (3, 1)
 

@@ -115,3 +115,9 @@ def test_status_shows_each_standbys_node_and_lag(capsys, copy, record, shown):
     kubernetes.status(cluster, "team", as_json=False, check=True)
     titles, line = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
     assert (titles.endswith("STANDBY NOTE"), line.endswith(shown)) == (True, True)
+
+
+def test_a_short_timeout_is_a_spot_handlers_and_warms_nothing():
+    cluster = Cluster(filled_after(5))
+    Evacuation(cluster, cluster.clock, "n1", 90).run(drain=True, dry_run=False)
+    assert (cluster.evicted_at, cluster.pods[0]["metadata"]["name"]) == (0, "new")

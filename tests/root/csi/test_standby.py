@@ -101,7 +101,9 @@ def stamp(file):
 
 def test_a_standby_is_taken_over_and_a_fenced_owners_copy_becomes_one(keepers):
     first, second = keepers(), keepers()
-    volume = first.node.create(window="1s", lease_ttl="2s", local_sync="off")
+    volume = first.node.create(window="1s", lease_ttl="2s", local_sync="off", standby="1")
+    assert "standby" not in volume.volume_context  # which an earlier plugin would refuse
+    assert volume.volume_context["ridealong.dev/standby"] == "1"
     trees.write(here := first.node.up(volume), {"bulk": noise(8), "note": "one"})
     first.node.flush(volume)
     first.keep(volume)
@@ -219,20 +221,25 @@ def test_a_standby_whose_writes_may_have_failed_is_read_again(node, keepers):
     assert trees.texts(keeper.node.up(volume)) == {"note": "sound and whole"}
 
 
-def test_a_former_owners_copy_is_kept_if_the_store_has_gone_back(site, keepers):
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_a_former_owners_copy_is_rescued_only_if_the_store_has_gone_back(
+    site, node, keepers, goes_back
+):
     keeper = keepers()
-    volume = keeper.node.create()
-    (keeper.node.up(volume) / "note").write_text("old")
+    volume = keeper.node.create(exclude="*.idx", lease_ttl="1s")
+    (here := keeper.node.up(volume)).joinpath("note").write_text("old")
     keeper.node.flush(volume)
     earlier = {key: site.read(key) for key in site.objects()}
-    (keeper.node.target(volume) / "note").write_text("new")
+    trees.write(here, {"note": "new", "note.idx": "stale"})
     keeper.node.down(volume)
-    for key, data in earlier.items():
-        site.put(key, data)
+    for key in earlier if goes_back else ():
+        site.put(key, earlier[key])
+    (node.up(volume) / "note").write_text("later")
+    node.down(volume)
+
     keeper.keep(volume)
-    until(lambda: "may be the last" in keeper.until(volume, "failing")["error"], "a refusal")
-    keeper.drop(volume)
-    keeper.node.up(volume)
-    outside = keeper.node.outside(volume)
-    rescued = outside.export("--at", outside.snapshots("rescued")[0]["id"])
-    assert trees.texts(rescued) == {"note": "new"}
+    keeper.await_note(volume, "later")
+    outside = node.outside(volume)
+    rescued = [outside.export("--at", each["id"]) for each in outside.snapshots("rescued")]
+    assert list(map(trees.texts, rescued)) == [{"note": "new"}] * goes_back
+    assert trees.texts(keeper.node.up(volume)) == {"note": "later"}
