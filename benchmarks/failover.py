@@ -23,7 +23,7 @@ from tests.cluster.kube import kubectl, until
 from tests.cluster.test_drain import POSTGRESQL
 
 RUNS = int(os.environ.get("RUNS", "5"))
-SCALES = [int(n) for n in os.environ.get("SCALES", "4,330").split(",")]  # about 100 MB and 5 GB
+SCALES = [int(n) for n in os.environ.get("SCALES", "320,4").split(",")]  # about 5 GB and 100 MB
 WINDOW_S = 1
 # Bulk loads then write no log, which would take as much room again.
 SCRIPT = "export PGDATA=/data/main\n" + POSTGRESQL.replace(
@@ -31,6 +31,7 @@ SCRIPT = "export PGDATA=/data/main\n" + POSTGRESQL.replace(
 )
 WRITE = """with changed as (update pgbench_accounts set abalance = :n where aid = :account)
 insert into numbers values (:n)"""
+_PACE_S = 0.02
 _NEW_NETWORK = 0x40000000
 
 
@@ -56,7 +57,7 @@ class Client(threading.Thread):
                         WRITE, n=(n := next(numbers)), account=chance.randrange(self.accounts)
                     )
                     self.acknowledged.append((n, time.time()))
-                    time.sleep(0.02)
+                    time.sleep(_PACE_S)
             time.sleep(0.05)
 
     def await_service(self, for_s):
@@ -66,7 +67,7 @@ class Client(threading.Thread):
 
 class Database:
     def __init__(self, space, scale):
-        self.space = space
+        self.space, self.checked = space, 0
         off_the_third = {"key": "kubernetes.io/hostname", "operator": "In", "values": list(NODES)}
         required = {"nodeSelectorTerms": [{"matchExpressions": [off_the_third]}]}
         affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
@@ -77,9 +78,7 @@ class Database:
         )
         self.pod = space.ready("db-0")
         self.pod.run("until pg_isready -h /tmp; do sleep 0.2; done")
-        self.pod.run(
-            f"PATH=$PATH:/usr/lib/postgresql/15/bin pgbench -h /tmp -U postgres -iqs{scale}"
-        )
+        self.pod.run(f"/usr/lib/postgresql/*/bin/pgbench -h /tmp -U postgres -iqs{scale} postgres")
         self.ask("create table numbers (n int primary key); checkpoint")
         self.size = self.pod.run("du -sh --si /data").split()[0]
         self.client = Client(space.get("service", "db")["spec"]["clusterIP"], scale * 100_000)
@@ -107,16 +106,15 @@ class Database:
         event(old)
         self.pod = self.space.ready("db-0", after=old)
         self.client.await_service(2)
-        written = self.client.acknowledged[first:]
-        before, after = max(pairwise(at for _, at in written), key=lambda pair: pair[1] - pair[0])
+        written = list(self.client.acknowledged)
+        gaps = pairwise(at for _, at in written[first:])
+        before, after = max(gaps, key=lambda pair: pair[1] - pair[0])
         kept = set(self.ask("select n from numbers").split())
-        lost = [
-            at for n, at in self.client.acknowledged[max(0, first - 3000) :] if str(n) not in kept
-        ]
-        self.client.acknowledged[:] = self.client.acknowledged[-1:]
+        lost = [at for n, at in written[self.checked :] if str(n) not in kept]
+        self.checked = len(written)
         assert (self.pod.node == old.node) == (event is restart)
         kube.mend_nodes()
-        return after - before, self.recovery_s(), before - lost[0] + 0.02 if lost else 0
+        return after - before, self.recovery_s(), lost[-1] - lost[0] + _PACE_S if lost else 0
 
     def recovery_s(self):
         log = self.space.kubectl("logs", "db-0")
@@ -190,7 +188,7 @@ if __name__ == "__main__":
                 chart.keep_on(SPARE)
                 space = kube.Namespace(f"failover-{int(time.time())}")
                 try:
-                    measure(Database(space, scale), with_the_leader=scale == SCALES[0])
+                    measure(Database(space, scale), with_the_leader=scale == SCALES[-1])
                 finally:
                     kube.mend_nodes()
                     space.remove()

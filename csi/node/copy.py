@@ -156,7 +156,11 @@ class Copy:
     def bring_up(self, context: Context) -> None:
         """Take the lease, make the image equal the history, and begin to protect it."""
         try:
-            self.put_away()
+            # A standby stays mounted if it can, since dropping its cached pages takes seconds.
+            stays = self.follower and is_on(context, "local-sync") and self.image.file.exists()
+            self._stop_following()
+            if self._file.record.fault or not stays:
+                self.put_away()
             remote, variables = self.open(context)
             found = history_check.look_up(remote, id_ := self._file.record.id, context)
             if self._saw_outage:
@@ -231,6 +235,7 @@ class Copy:
             self._file.update(size=size)
             self.image.create(size)
         elif size > self._file.record.size:
+            self.unmount()
             self.image.await_detached()
             self._file.update(fault="failed")  # so that a kill meanwhile discards this cache
             self.image.grow(size)
