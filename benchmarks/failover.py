@@ -4,6 +4,7 @@ The database moves between two nodes. The controller and the client are on a thi
 """
 
 import ctypes
+import json
 import os
 import random
 import re
@@ -24,6 +25,7 @@ from tests.cluster.test_drain import POSTGRESQL
 
 RUNS = int(os.environ.get("RUNS", "5"))
 SCALES = [int(n) for n in os.environ.get("SCALES", "320,4").split(",")]  # about 5 GB and 100 MB
+ONLY = os.environ.get("ONLY", "")  # a pattern for the events' titles
 WINDOW_S = 1
 # Bulk loads then write no log, which would take as much room again.
 SCRIPT = "export PGDATA=/data/main\n" + POSTGRESQL.replace(
@@ -95,6 +97,8 @@ class Database:
             found = volume_type.listed(self.space)["db-0"]
             return not found["risk"] and len(found["standbys"]) == standby
 
+        for node in NODES:
+            until(lambda node=node: is_at_rest(node), f"{node} to have rescued its copy", 1800)
         if standby:
             volume_type.await_standby(self.space, self.pod, timeout_s=1800)
         self.client.await_service(5)
@@ -123,6 +127,14 @@ class Database:
             for words in ("starting PostgreSQL", "ready to accept connections")
         )
         return (ready - began).total_seconds()
+
+
+def is_at_rest(node):
+    plugin = volume_type.plugin_on(node)
+    report = kubectl(
+        "get", "--raw", f"/api/v1/namespaces/{chart.HOME}/pods/{plugin.name}:9477/proxy/status"
+    )
+    return not json.loads(report)["pool"]["unsaved_images"]
 
 
 def restart(pod):
@@ -158,6 +170,8 @@ def measure(database, with_the_leader):
         "The node is killed": (kills, 1),
     } | ({"The same, with the controller's leader": (kills, 1)} if with_the_leader else {})
     for title, (events, standby) in cases.items():
+        if not re.search(ONLY, title):
+            continue
         found = []
         for event in events:
             if "leader" in title:

@@ -97,6 +97,10 @@ class Protector:
         reason = Reason.FORCE if force else Reason.FLUSH
         return self._parts.flushes.ask(reason | Reason.REPAIR if afresh else reason)
 
+    def expect_stop(self) -> None:
+        """Make a checkpoint now, so that the last one is small."""
+        self._parts.engine.checkpoint_soon()
+
     def stop(self) -> None:
         self.announce_stop()
         self.let_the_app_go()

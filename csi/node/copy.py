@@ -263,16 +263,19 @@ class Copy:
         self._file.update(size=size)
         log.info("The volume has grown to %s while in use.", shown_size(size))
 
-    def put_away(self) -> None:
+    def put_away(self, *, hurried: bool = False) -> None:
         """Save or rescue what the copy holds, release the lease, and unmount.
 
-        If this raises, the copy keeps its unsaved work, and may still be protected.
+        If this raises, the copy keeps its unsaved work, and may still be protected. A `hurried`
+        call leaves a saved copy mounted, so that the next pod need not wait for the trim and unmount.
         """
         self._stop_following()
         if not self._folder.exists():  # someone gave it up by hand
             self._file.forget()
         if self.image.file.exists() and self._save_last():
             self._file.update(unsaved=False, used_at=time.time())
+            if hurried and not self._file.record.fault:
+                return
             self.trim()
         self.unmount()
         if self._file.record.unsaved:

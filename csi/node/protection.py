@@ -103,6 +103,8 @@ class Protection:
                 text = str(error) if error else None
                 self.requested_flush = RequestedFlush(request, commit.id if commit else None, text)
                 self._flush = None
+                if not last:
+                    self.protector.expect_stop()
 
             self._flush = flush = self.protector.flush()
             flush.add_done_callback(note)

@@ -166,7 +166,7 @@ class NodeVolume:
         unmount_target(path)
         self._forget_unmounted()
         if not self.record.targets and (self.record.unsaved or self.publishing == path):
-            self._put_away()
+            self._put_away(hurried=True)  # the next pod waits for this call, but not for unstage
         remove_target(path)
 
     def unstage(self, path: str) -> None:
@@ -179,11 +179,11 @@ class NodeVolume:
         if self.record.staged:
             self._file.update(staged=None)
 
-    def _put_away(self) -> None:
+    def _put_away(self, *, hurried: bool = False) -> None:
         """A drain waits while this fails. It need not wait for a disk that cannot be read."""
         try:
             with self._noting_failure(), self.staying_staged():
-                self.copy.put_away()
+                self.copy.put_away(hurried=hurried)
         except RidealongError as error:
             if not self.record.unsaved:
                 return
@@ -203,8 +203,10 @@ class NodeVolume:
 
     @property
     def _is_left_over(self) -> bool:
-        unused = self.copy.is_protected and time.monotonic() > self._staged_at + _UNUSED_S
-        return not self.record.targets and (self.record.unsaved or unused)
+        copy = self.copy
+        unused = copy.is_protected and time.monotonic() > self._staged_at + _UNUSED_S
+        lingers = bool(copy.filesystem) and not (copy.is_protected or copy.follower)
+        return not self.record.targets and (self.record.unsaved or unused or lingers)
 
     def needs_tending(self) -> bool:
         record, now = self.record, time.monotonic()

@@ -125,6 +125,9 @@ class Engine(Protocol):
     ) -> None:
         """Make a checkpoint if one is due, or in any case if it is the `last` chance."""
 
+    def checkpoint_soon(self) -> None:
+        """Have the next checkpoint be due now. Any thread may call this."""
+
     def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
         """Save a rescued copy, unless a commit in `saved` or an earlier rescue holds it all."""
 

@@ -295,7 +295,7 @@ def test_an_app_runs_on_while_its_plugin_is_killed_or_upgraded(space):
     assert max(later - earlier for earlier, later in pairwise(times)) < 5
 
 
-def test_a_cordon_flushes_and_evacuate_moves(space, tmp_path):
+def test_a_cordon_flushes_and_evacuate_moves(space, store, tmp_path):
     app = on_a_claim("app")
     app["spec"]["volumeClaimTemplates"][0]["metadata"]["annotations"] = {
         "ridealong.dev/window": "1h"
@@ -308,6 +308,12 @@ def test_a_cordon_flushes_and_evacuate_moves(space, tmp_path):
     until(lambda: "app-0" in events(space, "Flushed"), "the flush")
     assert listed(space)["app-0"]["status"]["state"] == "saved"
     ridealong("status", "-n", space.name, "--check")
+    env = store | {"RIDEALONG_NAME": history_of(space, "data-app-0")}
+    until(
+        lambda: '"journal"' not in ridealong("snapshots", "--json", env=env).stdout,
+        "a checkpoint",
+        60,
+    )
 
     old.run("echo two >> /data/note")
     kubectl("apply", "-f", workloads.MANIFESTS / "rbac.yaml")

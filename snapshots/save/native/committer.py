@@ -45,6 +45,7 @@ class Committer:
         self._cache_lock = threading.Lock()
         self._cached_at: float | None = None
         self._journal_began: float | None = None
+        self.checkpoint_is_wanted = False
         self.last_commit = local_list.load(setup.state)
         self.resend = False
         self.uploads = UploadLog(setup.state.path / SAVE_LOG)
@@ -131,7 +132,8 @@ class Committer:
     def checkpoint_if_due(
         self, history: History, lease: Lease, check: Callable[[], None], *, last: bool
     ) -> None:
-        now = self._clock.monotonic()
+        now, wanted = self._clock.monotonic(), self.checkpoint_is_wanted
+        self.checkpoint_is_wanted = False
         if not lease.head.journal:
             self._journal_began = None
             return
@@ -139,7 +141,7 @@ class Committer:
         overdue = now - self._journal_began >= self._setup.settings.checkpoint_interval_s
         with history.lock:
             large = self.limits.is_due(history.journal(lease.head).whole().entries)
-            if (last or overdue or large) and not self.resend:
+            if (last or wanted or overdue or large) and not self.resend:
                 self._checkpoint_last_commit(history, lease, check)
                 self._journal_began = now
                 self.store_cache(always=False)

@@ -378,6 +378,9 @@ class NativeEngine:
         if last and in_journal:
             self._committer.store_cache(always=True)
 
+    def checkpoint_soon(self) -> None:
+        self._committer.checkpoint_is_wanted = True
+
     def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
         self._require_sound()
         volumes = [volume for volume in self._settings.volumes if volume.identity()]

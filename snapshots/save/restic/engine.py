@@ -205,6 +205,9 @@ class ResticEngine:
         except FileError:  # a saved mode shuts us out, which the first save will report
             self._adopt(Baseline("", {}))
 
+    def checkpoint_soon(self) -> None:
+        """Every commit is one."""
+
     def rescue(self, keyring: Keyring, saved: Set[str]) -> None:
         volumes = [volume for volume in self._settings.volumes if volume.identity()]
         capturer = self._capturer(lambda: scan(volumes, self._settings.excludes))
