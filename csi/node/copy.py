@@ -267,7 +267,7 @@ class Copy:
         """Save or rescue what the copy holds, release the lease, and unmount.
 
         If this raises, the copy keeps its unsaved work, and may still be protected. A `hurried`
-        call leaves a saved copy mounted, so that the next pod need not wait for the trim and unmount.
+        call leaves a saved copy mounted, so that no pod waits for the trim and the unmount.
         """
         self._stop_following()
         if not self._folder.exists():  # someone gave it up by hand
