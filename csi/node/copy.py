@@ -156,7 +156,7 @@ class Copy:
     def bring_up(self, context: Context) -> None:
         """Take the lease, make the image equal the history, and begin to protect it."""
         try:
-            # A standby stays mounted if it can, since dropping its cached pages takes seconds.
+            # A standby stays mounted if it can, so that the app finds its pages cached.
             stays = self.follower and is_on(context, "local-sync") and self.image.file.exists()
             self._stop_following()
             if self._file.record.fault or not stays:
@@ -338,9 +338,6 @@ class Copy:
             log.error("The image is gone from the pool, with whatever it had not saved.")
             self._file.update(unsaved=False)
             return
-        self.open(
-            self._file.record.context
-        )  # a Secret that cannot be read is not the image's fault
         pool = self._host.pool
         if self._file.record.fault:
             self.image.await_detached()  # only a fresh mount can be read
