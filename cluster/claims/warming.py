@@ -9,6 +9,7 @@ from cluster.api import Api
 from cluster.claims import names
 from cluster.claims.objects import VOLUMES, ClaimedVolume, read_volume
 from cluster.claims.plugins import Plugins
+from cluster.errors import NotDrained
 
 log = logging.getLogger(__name__)
 
@@ -80,5 +81,5 @@ class Warming:
         return all(r and r.ready and (r.lag_s or 0) <= asked_at - since for r in found)
 
 
-class _NoPlace(RidealongError):
+class _NoPlace(NotDrained):
     pass
