@@ -84,7 +84,8 @@ def test_a_fenced_volume_fails_and_its_unsaved_work_is_rescued(node, other, rest
     with (here / "unsaved").open("wb", buffering=0) as held:
         held.write(b"never synced")
         node.plugin.signal(signal.SIGCONT)
-        assert "Replace the pod" in node.until_condition(volume, "fenced")
+        # The protector reports the fence a moment before the plugin has acted on it.
+        until(lambda: "Replace the pod" in node.until_condition(volume, "fenced"), "the shutdown")
         until(lambda: fails(held))
     if restarts:
         node.plugin.kill()
