@@ -34,10 +34,8 @@ from volumes.host.http_server import HttpOptions, Reply, serve
 
 log = logging.getLogger(__name__)
 
-_TICK_S, _HURRIED_TICK_S = (
-    1.0,
-    0.2,
-)  # a failover takes several plans, each after the last one's tasks
+_TICK_S = 1.0
+_HURRIED_TICK_S = 0.2  # a failover takes several plans, each after the last one's tasks
 _HUNG_S = 60.0
 _LINGER_S = 5.0  # until no API server sends reviews here
 HTTP = HttpOptions(

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from cluster.controller import names, reschedule, watched
+from cluster.controller.placement import prefer_other_nodes
 from cluster.controller.policy import Policy
-from cluster.controller.witness import away_from
 from cluster.errors import BadManifest
 from cluster.inject import caveats, state
 from cluster.inject.caveats.subject import Subject
 from cluster.inject.pod import inject
 from cluster.inject.request import Defaults, ours
 from cluster.inject.workload import KINDS, Warn, Workload, is_workload
-from cluster.objects import PREFIX, Object, ensure, entries, mapping, named
+from cluster.objects import PREFIX, Object, entries, mapping, named
 from cluster.pods import Pod
 
 _ALIKE = ("DaemonSet", "ReplicaSet", "ReplicationController", "Node")
@@ -88,10 +88,3 @@ def _workload(pod: Object, owners: Sequence[Object], has_name: bool, warn: Warn)
         spec = top["spec"] | {"jobTemplate": {"spec": spec}}
     metadata = {key: top["metadata"][key] for key in ("name", "namespace")}
     return {key: top[key] for key in ("apiVersion", "kind")} | {"metadata": metadata, "spec": spec}
-
-
-def prefer_other_nodes(spec: Object, nodes: list[str]) -> None:
-    """Set only a preference, so that a cluster with no other node can still run the pod."""
-    affinity = ensure(ensure(spec, "affinity", {}), "nodeAffinity", {})
-    preferred = ensure(affinity, "preferredDuringSchedulingIgnoredDuringExecution", [])
-    preferred.append({"weight": 100, "preference": away_from(nodes)})

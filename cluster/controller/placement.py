@@ -43,18 +43,24 @@ def steer(
     ]
     if users:  # on any other node it would wait for the lease
         user = min(users, key=lambda pod: (not pod.started, pod.leaving, pod.created))
-        _prefer(spec, [_on(user.node or "")], [100])
+        _prefer(spec, _on(user.node or ""), 100)
         _outweigh_anti_affinity(spec, user)
         return True
     records = [volume.standbys for volume in volumes]
     copies = dict.fromkeys(node for r in records if r.owner for node in (r.owner, *r.nodes))
     liked = [node for node in copies if is_open(node) and node not in faulty]
     shunned = sorted({*copies, *(move.node for move in moves)} - {*liked})
-    _prefer(spec, map(_on, liked), [max(30, 100 - 30 * rank) for rank in range(len(liked))])
+    for rank, node in enumerate(liked):
+        _prefer(spec, _on(node), max(30, 100 - 30 * rank))
     if shunned:
         # The scheduler scales these by the best node's sum, so a large one would dilute the rest.
-        _prefer(spec, [away_from(shunned)], [10 if liked else 100])
+        prefer_other_nodes(spec, shunned, 10 if liked else 100)
     return bool(liked or shunned)
+
+
+def prefer_other_nodes(spec: Object, nodes: list[str], weight: int = 100) -> None:
+    """Set only a preference, so that a cluster with no other node can still run the pod."""
+    _prefer(spec, away_from(nodes), weight)
 
 
 def _on(node: str) -> Object:
@@ -66,9 +72,8 @@ def _preferences(spec: Object, kind: str) -> list[Object]:
     return found
 
 
-def _prefer(spec: Object, terms: Iterable[Object], weights: Iterable[int]) -> None:
-    for term, weight in zip(terms, weights, strict=True):
-        _preferences(spec, "nodeAffinity").append({"weight": weight, "preference": term})
+def _prefer(spec: Object, term: Object, weight: int) -> None:
+    _preferences(spec, "nodeAffinity").append({"weight": weight, "preference": term})
 
 
 def _outweigh_anti_affinity(spec: Object, user: WatchedPod) -> None:
