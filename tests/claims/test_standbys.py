@@ -8,7 +8,7 @@ import pytest
 from cluster.claims import names, standbys
 from cluster.claims.objects import read_volume
 from cluster.claims.report import NodeReport, PoolReport, StandbyReport
-from cluster.controller import placement, provisioning, times, watched
+from cluster.controller import placement, provisioning, registration, times, watched
 from cluster.controller.plan import ClaimState, ClusterState, Plan
 from cluster.controller.policy import Move
 from cluster.controller.polling import PollResult
@@ -330,3 +330,9 @@ def test_a_pod_is_told_when_another_nodes_pod_keeps_its_claim(case):
     cluster.silent = {"n1"} if "lost" in case else set()
     event = cluster.plan().tasks.get(("stranded", "uid-web-1"))
     assert bool(event and "which web-0 has on n1" in event.message) == (case == "elsewhere")
+
+
+def test_the_preference_has_a_webhook_entry_that_neither_refuses_nor_long_delays_a_pod():
+    entries = registration.entries([], "system", "bundle", placing=True)
+    (own,) = [e for e in entries if e["clientConfig"]["service"]["path"] == "/place"]
+    assert (own["failurePolicy"], own["timeoutSeconds"]) == ("Ignore", 2)
