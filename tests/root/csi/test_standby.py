@@ -152,7 +152,7 @@ def test_a_standby_outlives_its_follower_its_plugin_and_an_outage_and_grows(node
         (
             lambda: os.kill(keeper.followers()[0], signal.SIGKILL),
             lambda: (keeper.node.plugin.kill(), keeper.start()),
-            lambda: (keeper.node.plugin.terminate(), keeper.start()),
+            lambda: (keeper.node.plugin.terminate().wait(), keeper.start()),
             outage,
         ),
         1,
@@ -209,7 +209,7 @@ def test_a_standby_whose_writes_may_have_failed_is_read_again(node, keepers):
     trees.write(node.up(volume), {"note": "sound and whole"})
     keeper.keep(volume)
     keeper.await_note(volume, "sound and whole")
-    keeper.node.plugin.terminate()
+    keeper.node.plugin.terminate().wait()
     keeper.drop(volume)
     with Image(keeper.node.folder(volume)).file.open("r+b") as image:
         image.seek(image.read().index(b"sound and whole"))
