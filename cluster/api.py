@@ -1,8 +1,9 @@
 """The Kubernetes API, as plain data in and out."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from cluster.transport import Transport
 _TIMEOUT_S = 15
 _PAGE = 500
 _WATCH_S = 40
+_STDIN, STDOUT, _STDERR, _RESULT = range(4)  # the channels of an exec
 _RIGHTS = "manifests/rbac.yaml has what is needed."
 
 
@@ -32,6 +34,40 @@ class ExecOutput:
     stderr: str
 
 
+class Exec:
+    """A command that runs in a container. Any thread may `send`, and one may `receive`."""
+
+    def __init__(self, socket: Any, failures: Callable[[], AbstractContextManager[None]]) -> None:
+        self._socket = socket
+        self._failures = failures
+        self._lock = threading.Lock()
+        self.exit_code: int | None = None
+
+    def send(self, data: bytes) -> None:
+        with self._lock, self._failures():
+            self._socket.send_bytes(bytes([_STDIN]) + data)
+
+    def receive(self, timeout_s: float) -> tuple[int, bytes] | None:
+        """A channel and what was written to it, or None once the command has ended."""
+        with self._failures():
+            while self.exit_code is None:
+                message = self._socket.receive_bytes(timeout_s)
+                if message[1:] and message[0] != _RESULT:
+                    return message[0], message[1:]
+                if message[1:]:
+                    self.exit_code = _exit_code(json.loads(message[1:]))
+        return None
+
+
+def _exit_code(status: Object) -> int:
+    if status["status"] == "Success":
+        return 0
+    for cause in status.get("details", {}).get("causes", []):
+        if cause.get("reason") == "ExitCode":
+            return int(cause["message"])
+    raise ApiError(status.get("code", 500), status["message"])
+
+
 def connect(
     kubeconfig: str | None, context: str | None, environ: Mapping[str, str], rights: str = _RIGHTS
 ) -> "Api":
@@ -39,7 +75,7 @@ def connect(
     try:
         cluster, user = load(kubeconfig, context, environ)
         credentials = KubeCredentials(cluster, user, environ, Clock())
-        return Api(cluster.server, Transport(cluster, user, credentials), rights)
+        return Api(cluster.server, Transport(cluster, user, credentials), rights, user.namespace)
     except Exception as error:  # a bad file raises almost anything
         raise BadSettings(
             f"Cannot use the Kubernetes configuration ({type(error).__name__}: {error}). "
@@ -48,7 +84,10 @@ def connect(
 
 
 class Api:
-    def __init__(self, server: str, transport: Transport, rights: str) -> None:
+    def __init__(
+        self, server: str, transport: Transport, rights: str, namespace: str = "default"
+    ) -> None:
+        self.namespace = namespace  # the context's
         self._rights = rights
         self._server = server
         timeout = httpx2.Timeout(_TIMEOUT_S)
@@ -123,6 +162,28 @@ class Api:
                 timeout=timeout_s,
             )
         return ExecOutput(done.exit_code, str(done.stdout), str(done.stderr))
+
+    @contextmanager
+    def stream(
+        self, namespace: str, pod: str, container: str, command: Sequence[str]
+    ) -> Iterator[Exec]:
+        """Unlike `execute`, this keeps the command's input open, and holds none of its output."""
+        params = {"container": container, "command": list(command)}
+        opening = self._http.websocket(
+            f"/api/v1/namespaces/{namespace}/pods/{pod}/exec",
+            params=params | dict.fromkeys(("stdin", "stdout", "stderr"), "true"),
+            subprotocols=["v4.channel.k8s.io"],
+            max_message_size_bytes=1 << 20,
+            queue_size=64,
+            keepalive_ping_interval_seconds=None,  # a pong would wait behind unread output
+        )
+        with self._failures():
+            socket = (stack := ExitStack()).enter_context(opening)
+        try:
+            yield Exec(socket, self._failures)
+        finally:
+            with suppress(Exception):  # whatever broke the link has been raised already
+                stack.close()
 
     def _request(self, method: str, path: str, **options: Any) -> Object:
         with self._failures():

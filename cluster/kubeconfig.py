@@ -3,6 +3,7 @@
 import base64
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,6 +66,7 @@ class User(Struct, rename="kebab"):
     as_uid: str = ""
     as_groups: list[str] = field(default_factory=list)
     as_user_extra: dict[str, list[str]] = field(default_factory=dict)
+    namespace: str = "default"  # from the context
 
 
 def pem(data: str, file: str) -> bytes:
@@ -93,11 +95,12 @@ def load(
         raise ValueError(f"context {context!r} not found")
     if (found := _named(configs, "cluster", chosen.get("cluster", ""))) is None:
         raise ValueError(f"cluster {chosen.get('cluster', '')!r} not found")
-    cluster = msgspec.convert(found, Cluster)
+    cluster, user = msgspec.convert(found, Cluster), {}
     if "://" not in cluster.server:  # kubectl takes that for plain HTTP, and sends no credentials
         cluster.server = f"http://{cluster.server}"
-        return cluster, User()
-    return cluster, msgspec.convert(_named(configs, "user", chosen.get("user", "")) or {}, User)
+    else:
+        user = _named(configs, "user", chosen.get("user", "")) or {}
+    return cluster, msgspec.convert(user | {"namespace": chosen.get("namespace", "default")}, User)
 
 
 def _is_there(name: str) -> bool:
@@ -139,4 +142,7 @@ def _in_cluster(environ: Mapping[str, str]) -> tuple[Cluster, User]:
     host, port = environ["KUBERNETES_SERVICE_HOST"], environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     cluster = Cluster(server, certificate_authority=str(_SERVICE_ACCOUNT / "ca.crt"))
-    return cluster, User(token_file=str(_SERVICE_ACCOUNT / "token"))
+    user = User(token_file=str(_SERVICE_ACCOUNT / "token"))
+    with suppress(OSError):
+        user.namespace = (_SERVICE_ACCOUNT / "namespace").read_text()
+    return cluster, user

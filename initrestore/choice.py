@@ -17,7 +17,7 @@ from snapshots.history.lease import Lease
 from snapshots.load.commits import SavedCommits
 from snapshots.maintenance.clone import copy_in
 from snapshots.repository.layout import new_id
-from snapshots.save.checkpoint import checkpoint_commit, checkpoint_journal
+from snapshots.save.checkpoint import checkpoint_archived, checkpoint_commit, checkpoint_journal
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +80,7 @@ def _recommit(commit: Commit, history: History, lease: Lease) -> Commit:
         reverts_to=commit.id,
         rescue=None,
         pins=None,
+        tally=history.current(lease).commits[-1].tally,
     )
 
 
@@ -97,6 +98,7 @@ def _diverged_at(target: Commit, catalog: Catalog) -> datetime:
 def _roll_back(history: History, lease: Lease, asked: str) -> Commit:
     if asked in lease.head.journal:
         checkpoint_commit(history, lease, asked, lease.check)
+    checkpoint_archived(history, lease, asked, lease.check)
     try:
         checkpoint_journal(history, lease)
     except Damaged as error:

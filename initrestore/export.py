@@ -1,6 +1,5 @@
 """`ridealong export`: a copy of a commit, taken without the lease."""
 
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,8 +20,6 @@ from snapshots.progress import Progress
 from volumes.errors import shown
 from volumes.excludes import Excludes
 from volumes.volume import PathKey, Volume
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,15 +63,19 @@ class Filter:
 
 
 def export(
-    remote: Remote, folder: Path, at: str | datetime | None, progress: Progress, only: Filter
+    remote: Remote,
+    folder: Path,
+    at: str | datetime | None,
+    progress: Progress,
+    only: Filter,
+    *,
+    consistent: bool = False,
 ) -> Commit:
     target, existed = Volume("export", str(folder.absolute())), folder.exists()
     if existed and not (folder.is_dir() and target.is_empty_even_if_locked(Excludes())):
         raise BadSettings(f"{shown(folder)} is not an empty folder. Export to a new one.")
     saved_commits = SavedCommits(remote)
-    commit = saved_commits.choose(at)
-    if commit.consistency == "fuzzy":
-        log.warning("Commit %s is fuzzy: files changed while it was taken.", commit.id)
+    commit = saved_commits.pick(at, consistent=consistent)
     folder.mkdir(parents=True, exist_ok=True)
     several = len(commit.volumes) > 1
 

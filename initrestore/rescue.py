@@ -1,16 +1,12 @@
 """Saving a disk's unsaved work as a rescued copy, which needs no lease."""
 
 from snapshots.errors import HistoryLost
-from snapshots.history.head import CommitRef, Head
+from snapshots.history.head import CommitRef
 from snapshots.history.history import History
 from snapshots.save.engine import EngineSetup
 from snapshots.save.factory import open_engine
 from volumes.host import linux
 from volumes.state import StateRecord
-
-
-def saved_commits(history: History, head: Head) -> set[str]:
-    return {*(commit.id for commit in history.catalog(head).commits), *head.journal}
 
 
 def is_irreplaceable(record: StateRecord, boot_id: str, newest: CommitRef | None) -> bool:
@@ -31,7 +27,7 @@ def rescue(setup: EngineSetup) -> None:
             "Put the history back, or correct the store's settings."
         )
     history = History.open(remote, seen.head.history)
-    saved = history.reading(seen.head, lambda head: saved_commits(history, head))
+    saved = history.reading(seen.head, history.commit_ids)
     if is_irreplaceable(setup.state.record, linux.boot_id(), seen.head.commit):
         saved = set()
     setup.state.note(fenced=True)

@@ -18,7 +18,7 @@ from initrestore.choice import choose
 from initrestore.decision import Decision
 from initrestore.findings import is_ahead
 from initrestore.local_copy import LocalCopy
-from initrestore.rescue import is_irreplaceable, saved_commits
+from initrestore.rescue import is_irreplaceable
 from snapshots.config import Config
 from snapshots.history import local_list, rounds
 from snapshots.history.catalog import Commit
@@ -227,7 +227,7 @@ class _Restore:
 
     def _rescue(self, replaced: list[Volume]) -> None:
         head, record = self.lease.head, self.disk.record
-        saved = saved_commits(self.history, head)
+        saved = self.history.commit_ids(head)
         newest = self.previous.commit if self.previous else None
         irreplaceable = is_irreplaceable(record, self.disk.boot_id, newest)
         if irreplaceable or self.decision is Decision.REPLACE_UNKNOWN:

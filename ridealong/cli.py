@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ridealong.commands import app as _app_commands  # noqa: F401
+from ridealong.commands import browsing as _browsing_commands  # noqa: F401
 from ridealong.commands import history as _history_commands  # noqa: F401
 from ridealong.commands import kubernetes as _kubernetes_commands  # noqa: F401
 from ridealong.dispatch import app
@@ -24,6 +25,7 @@ def overview(
     Set RIDEALONG_STORE, RIDEALONG_NAME and RIDEALONG_VOLUMES first.
     Set RIDEALONG_PASSWORD too. Every other setting is also a flag.
     In a pod, `restore` is the init container and `sidecar` runs beside the app.
+    From outside a cluster, add `--pod POD` or `--claim CLAIM` instead.
     Credentials come from the usual places, such as AWS_ACCESS_KEY_ID.
     For an S3 store other than AWS, set AWS_ENDPOINT_URL.
     """

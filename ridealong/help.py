@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 TASKS = {
     "Protect an app": ("demo", "run", "restore", "sidecar", "flush", "follow"),
     "See how it is going": ("status", "doctor", "snapshots", "names"),
+    "Look into a commit": ("ls", "cat", "diff"),
     "Get data back": ("export", "rollback", "clone", "pin"),
     "Maintain a history": ("gc", "verify", "rotate-password", "destroy"),
     "Work with Kubernetes": ("inject", "evacuate", "controller", "csi", "witness"),

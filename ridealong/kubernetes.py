@@ -20,7 +20,11 @@ def api(settings: Settings, kubeconfig: str | None, context: str | None) -> Api:
     return connect(kubeconfig, context, settings.environ)
 
 
-def _checked(name: str, kind: str) -> str:
+def checked_name(name: str, kind: str) -> str:
+    """It may start with its kind, as kubectl prints it."""
+    name = re.sub(
+        f"^({kind}s?|persistentvolumeclaim)/" if kind == "pvc" else f"^{kind}s?/", "", name.strip()
+    )
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name):
         raise BadSettings(f"{name!r} is not the name of a {kind}. See `kubectl get {kind}s`.")
     return name
@@ -36,7 +40,7 @@ def evacuate(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    node = _checked(node.removeprefix("node/"), "node")
+    node = checked_name(node, "node")
     report = Evacuation(cluster, Clock(), node, timeout_s, warm_s).run(drain=drain, dry_run=dry_run)
     if as_json:
         print(render.as_json(report))
@@ -51,7 +55,7 @@ def evacuate(
 
 
 def status(cluster: Api, namespace: str | None, *, as_json: bool, check: bool) -> None:
-    place = namespace and _checked(namespace, "namespace")
+    place = namespace and checked_name(namespace, "namespace")
     found = read_coverage(cluster, place, injection.defaults(None))
     if as_json:
         print(render.as_json(found))

@@ -1,4 +1,4 @@
-"""What `status`, `snapshots`, `names` and `gc` print."""
+"""What `status`, `names` and `gc` print."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -116,44 +116,6 @@ def names_text(names: Sequence[NameStatus]) -> str:
         if rows
         else "There are no names."
     )
-
-
-def commit_json(
-    commit: Commit, pins: Mapping[str, datetime], labels: Mapping[str, list[str]]
-) -> dict[str, object]:
-    return {
-        "id": commit.id,
-        "time": commit.time,
-        "kind": commit.kind,
-        "consistency": commit.consistency,
-        "restic_id": commit.restic_id,
-        "owner": commit.owner,
-        "epoch": commit.epoch,
-        "volumes": commit.volumes,
-        "reverts_to": commit.reverts_to,
-        "rescue": commit.rescue,
-        "pinned_until": pins.get(commit.id),
-        "labels": labels.get(commit.id, []),
-        "damaged_at": commit.damaged_at,
-    }
-
-
-def commits_text(
-    commits: Sequence[Commit], pins: Mapping[str, datetime], labels: Mapping[str, list[str]]
-) -> str:
-    rows = [("ID", "TIME", "KIND", "CONSISTENCY", "ENTRIES", "SIZE", "RESTIC ID", "OWNER", "NOTE")]
-    for c in commits:
-        entries, total = sum(v.entries for v in c.volumes), sum(v.bytes for v in c.volumes)
-        contents = (str(entries), size(total), (c.restic_id or "-")[:8])
-        notes = (
-            c.damaged_at and "damaged",
-            c.id in pins and "pinned",
-            *(f"pinned as {label}" for label in labels.get(c.id, ())),
-            c.reverts_to and f"back to {c.reverts_to}",
-        )
-        note = ", ".join(note for note in notes if note)
-        rows.append((c.id, time(c.time), c.kind, c.consistency, *contents, c.owner, note))
-    return table(rows)
 
 
 def gc_preview_json(commits: Sequence[Commit], kept: Mapping[str, str]) -> str:

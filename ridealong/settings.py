@@ -36,12 +36,16 @@ class Settings:
         options.refuse_unknown(environ)
         self._flags = flags
         self.environ = environ
+        self._remote: Remote | None = None
         self.in_pod = "KUBERNETES_SERVICE_HOST" in environ
 
     def given(self, name: str) -> str | None:
         """An empty value counts as unset, because an unset template variable gives one."""
         text = self._flags.get(name) or self.environ.get(options.ALL[name].variable, "")
         return text.strip() or None
+
+    def is_flag(self, name: str) -> bool:
+        return bool(self._flags.get(name))
 
     def get(self, name: str, parse: Callable[[str], T]) -> T:
         option = options.ALL[name]
@@ -112,7 +116,14 @@ class Settings:
             )
         return Credentials(self.environ, Path(given))
 
+    def with_remote(self, remote: Remote) -> "Settings":
+        settings = Settings(self._flags, self.environ)
+        settings._remote = remote
+        return settings
+
     def remote(self, *, head_only: bool = False, most_patience_s: float | None = None) -> Remote:
+        if self._remote:
+            return self._remote
         url, layout = self.store_url(), Layout(self.name())
         password = b"" if head_only else self.password()
         patience_s = self.patience_s()
@@ -128,6 +139,9 @@ class Settings:
 
     def when(self, text: str | None) -> str | datetime | None:
         return None if text is None else times.id_or_time(text, Clock().now())
+
+    def moment(self, text: str | None) -> datetime | None:
+        return None if text is None else times.moment(text, Clock().now())
 
     def seed(self) -> Source | None:
         name = self.optional("seed_from", _name)

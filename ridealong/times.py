@@ -5,7 +5,9 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
 from backends.errors import BadSettings
+from snapshots.history.head import LABEL
 
+_A_TIME = "a time such as '2h ago', 'yesterday 14:00' or 2030-01-31T12:00:00Z"
 _UNITS = {
     "s sec secs second seconds": 1,
     "m min mins minute minutes": 60,
@@ -15,20 +17,32 @@ _UNITS = {
 }
 _SECONDS = {word: seconds for words, seconds in _UNITS.items() for word in words.split()}
 _TERM = r"(\d{1,6}(?:\.\d+)?|an? )\s*([a-z]+)(?:,? and |,| )?\s*"
+_ONE_WORD = re.compile(
+    r"now|latest|today|yesterday|(\d[\d.]*+[a-z]+)+ago"
+    r"|\d{4}(-\d\d?-\d\d?|-?w\d\d(-?\d)?|\d{4}(?=t))(t\d.*)?"
+)
 _DAY = re.compile(r"(today|yesterday)?\s*(?:at )?(?:(\d\d?):(\d\d)(?::(\d\d))?)?")
 
 
 def id_or_time(text: str, now: datetime) -> str | datetime:
-    """A time with no zone is local."""
+    """A time with no zone is local. Only the history can tell whether other text is a label."""
     text = " ".join(text.split())
-    if re.fullmatch("[0-9a-fA-F]{4,64}", text):
-        return text.lower()
+    is_label = LABEL.fullmatch(text) and not could_be_a_time(text)
+    if is_label or re.fullmatch("[0-9a-fA-F]{4,64}", text):
+        return text
     with suppress(ValueError, KeyError, OverflowError):
         return _time(text.lower(), now)
-    raise BadSettings(
-        f"{text!r} is neither a commit's id nor a time such as '2h ago', 'yesterday 14:00' or "
-        "2030-01-31T12:00:00Z"
-    )
+    raise BadSettings(f"{text!r} is neither a commit's id, nor a label, nor {_A_TIME}")
+
+
+def could_be_a_time(label: str) -> bool:
+    return bool(_ONE_WORD.fullmatch(label[:64].lower()))
+
+
+def moment(text: str, now: datetime) -> datetime:
+    with suppress(ValueError, KeyError, OverflowError):
+        return _time(" ".join(text.lower().split()), now)
+    raise BadSettings(f"{text!r} is not {_A_TIME}")
 
 
 def _time(text: str, now: datetime) -> datetime:

@@ -31,6 +31,14 @@ def duration(text: str, least_s: float = 0) -> float:
     return seconds
 
 
+def size(text: str) -> int:
+    match = re.fullmatch(rf"0|({_NUMBER}) ?(?:([kmgt])(i?)b?|b)", text.lower(), re.ASCII)
+    if not match or len(text) > 16:
+        raise BadSettings(f"{text!r} is not a size; write 500MB, 20GiB, or 5x for a multiple")
+    unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return min(int(float(match[1] or 0) * unit), 1 << 62)
+
+
 def choice(*allowed: T) -> Callable[[str], T]:
     def parse(text: str) -> T:
         for option in allowed:
@@ -92,12 +100,21 @@ def keep(text: str, base: Keep) -> Keep:
         name, _, value = (piece.strip() for piece in item.lower().partition("="))
         if name in ("recent", "rescued", "damaged"):
             changes[f"{name}_s"] = duration(value)
+        elif name in ("recent-size", "recent_size"):
+            multiple = (
+                re.fullmatch(rf"({_NUMBER}) ?[x\u00d7]", value, re.ASCII)
+                if len(value) < 16
+                else None
+            )
+            changes["recent_multiple"] = float(multiple[1]) if multiple else 0
+            changes["recent_bytes"] = 0 if multiple else size(value)
         elif name in ("hourly", "daily", "weekly", "monthly") and re.fullmatch("[0-9]{1,6}", value):
             changes[name] = int(value)
         else:
             raise BadSettings(
                 f"{item!r} is not part of a policy; recent, rescued and damaged take a duration, "
-                "and hourly, daily, weekly and monthly a count, as in recent=6h,daily=30"
+                "recent-size a size, and hourly, daily, weekly and monthly a count, as in "
+                "recent=6h,daily=30"
             )
     return replace(base, **changes)
 

@@ -132,7 +132,7 @@ def assemble(
     )
     ownership = Ownership(config.lease_ttl_s, config.keep, remote, state, head_report, conditions)
     audit = Audit(clock, conditions, wake.set)
-    checkpoints = Checkpoints(ownership, engine, conditions, audit, flushes)
+    checkpoints = Checkpoints(config.keep, ownership, engine, conditions, audit, flushes)
     maintenance = Maintenance(
         schedule, config.keep, clock, ownership, state, show_progress, conditions, flushes
     )

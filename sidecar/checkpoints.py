@@ -10,6 +10,10 @@ from sidecar.conditions import Conditions
 from sidecar.flushes import Flushes
 from sidecar.ownership import Ownership
 from snapshots.errors import Damaged, Overtaken
+from snapshots.history.head import Keep
+from snapshots.history.history import History
+from snapshots.history.lease import Lease
+from snapshots.maintenance.thinning import thin
 from snapshots.save.engine import Engine
 from snapshots.save.reason import Reason
 
@@ -21,8 +25,9 @@ _RETRY_S = 5.0
 
 @dataclass(eq=False)
 class Checkpoints:
-    """Makes checkpoints and runs the audit, beside the save loop."""
+    """Makes checkpoints, thins the archive and runs the audit, beside the save loop."""
 
+    keep: Keep
     ownership: Ownership
     engine: Engine
     conditions: Conditions
@@ -31,6 +36,7 @@ class Checkpoints:
 
     def __post_init__(self) -> None:
         self._stopped = threading.Event()
+        self._thinned_for: object = None
 
     def stop(self) -> None:
         self._stopped.set()
@@ -50,6 +56,7 @@ class Checkpoints:
                 if self.audit.finding.is_set():
                     continue
                 self.engine.checkpoint(history, lease, self._check, last=False)
+                self._thin(history, lease)
                 history.delete_replaced_entries()
                 self.conditions.clear("checkpoint")
             except Exception as error:  # a bug here must not end all checkpoints unnoticed
@@ -62,6 +69,14 @@ class Checkpoints:
                 if isinstance(error, Damaged):
                     self.flushes.ask(Reason.REPAIR)
                 self._stopped.wait(_RETRY_S)
+
+    def _thin(self, history: History, lease: Lease) -> None:
+        """Only a new checkpoint, pin or rollback can call for it."""
+        head = lease.head
+        occasion = head.catalog, head.rollback, head.pins
+        if occasion != self._thinned_for and history.current(lease).archived:
+            thin(history, lease, self.keep, self._check)
+        self._thinned_for = occasion
 
     def finish(self) -> None:
         """Make a last checkpoint after the lease is released. A successor may fence it."""

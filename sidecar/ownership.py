@@ -162,8 +162,7 @@ class Ownership:
             seen = self.remote.read_head()
             if seen and seen.head.has_history and seen.head.history == self._state.record.history:
                 self.history = self.history or History.open(self.remote, seen.head.history)
-                catalog = self.history.current_catalog(seen.head)
-                return {*(commit.id for commit in catalog.commits), *seen.head.journal}
+                return self.history.reading(seen.head, self.history.commit_ids)
         return set()
 
     def keyring(self) -> keys.Keyring:

@@ -35,6 +35,8 @@ class StateBusy(RidealongError):
 def shown(path: str | bytes | os.PathLike[str]) -> str:
     """A path for a one-line message, whatever bytes it holds."""
     text = os.fsencode(path).decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

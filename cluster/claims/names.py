@@ -4,6 +4,7 @@ DRIVER = "csi.ridealong.dev"
 PLUGIN = "ridealong-node"  # the DaemonSet, and its pods' app.kubernetes.io/name
 VOLUME = "data"  # the one volume in a claim's new history
 
+HOME = "csi.ridealong.dev/namespace"  # on the CSIDriver: where the chart is installed
 # On a node: each new value asks its plugin to flush every volume.
 FLUSH = "csi.ridealong.dev/flush"
 # On a PersistentVolume, which no claim's author can edit: its pod's last rescheduling, as JSON.

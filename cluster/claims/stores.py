@@ -12,6 +12,17 @@ from snapshots.repository.layout import Layout, check_name
 from volumes.host.budget import Budget
 
 _PATIENCE_S = 5.0
+# The rest of the environment is the driver's own, such as its proxy or its workload identity.
+_NOT_INHERITED = (
+    *("RIDEALONG_", "RESTIC_", "KUBERNETES_", "AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID"),
+    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "STORAGE_EMULATOR_HOST"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION"),
+)
+
+
+def environment(own: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """For a process that works on one volume."""
+    return {k: v for k, v in own.items() if not k.startswith(_NOT_INHERITED)} | dict(variables)
 
 
 class Stores:

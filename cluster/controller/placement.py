@@ -11,9 +11,9 @@ from cluster.controller.health import NODE_LOST
 from cluster.controller.policy import Move
 from cluster.controller.tasks import Event, Task, TaskKey
 from cluster.controller.watched import WatchedNode, WatchedPod
-from cluster.controller.witness import away_from
 from cluster.objects import Object, ensure, entries, mapping
 from cluster.scheduling import PREFERRED
+from cluster.stand_in import away_from
 
 _HOSTNAME = "kubernetes.io/hostname"
 

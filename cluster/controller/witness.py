@@ -3,7 +3,6 @@
 The controller reads no pod's Secret, so this is how it learns whether a lease is still renewed.
 """
 
-import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -11,6 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from cluster import stand_in
 from cluster.controller import names, times
 from cluster.objects import SIDECAR, Object, entries, mapping, named
 from cluster.pods import Pod
@@ -22,13 +22,6 @@ from snapshots.history.remote import Remote
 STUMBLE_S = 5.0  # a store that takes this long to answer may have been down
 _LONGEST_WATCH_S = 45.0
 _POLL_S = 0.5
-_FROM_SPEC = (
-    *("serviceAccountName", "imagePullSecrets", "securityContext", "nodeSelector", "tolerations"),
-    *("priorityClassName", "runtimeClassName", "hostNetwork", "hostAliases"),
-    *("dnsPolicy", "dnsConfig"),
-)
-_CREDENTIALS = {"secret", "configMap", "projected", "csi"}
-_FIELD = re.compile(r"metadata\.(?:(name|uid)|(labels|annotations)\['(.+)'\])")
 
 
 class LeaseReport(Struct, frozen=True):
@@ -102,56 +95,15 @@ def _name(uid: object) -> str:
 
 
 def make(found: Object, image: str, watch_s: float | None = None) -> Object:
-    """Build the witness pod. It gets none of the pod's labels, or Services would select it."""
-    pod, spec = Pod(found), found["spec"]
-    sidecar = pod.sidecar or {}
-    volumes = [volume for volume in entries(spec, "volumes") if volume.keys() & _CREDENTIALS]
-    mounts = [mount for mount in entries(sidecar, "volumeMounts") if named(volumes, mount["name"])]
-    container = {
-        "name": SIDECAR,
-        "image": image,
-        "command": ["ridealong", "witness"],
-        "args": [] if watch_s is None else [f"--watch={watch_s:g}s"],
-        "envFrom": entries(sidecar, "envFrom"),
-        "env": [_as_the_pod_has_it(variable, pod) for variable in entries(sidecar, "env")],
-        "volumeMounts": mounts,
-        "resources": mapping(sidecar, "resources"),
-        "securityContext": mapping(sidecar, "securityContext")
-        | {"capabilities": {"drop": ["ALL"]}},
+    pod, arguments = Pod(found), [] if watch_s is None else [f"--watch={watch_s:g}s"]
+    witness = stand_in.of(pod, image, ["ridealong", "witness"], arguments)
+    witness["metadata"] = {
+        "name": _name(pod.uid),
+        "labels": {names.WITNESS: pod.uid},
+        "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}],
     }
-    elsewhere = {"nodeSelectorTerms": [away_from([pod.node or ""])]}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {
-            "name": _name(pod.uid),
-            "labels": {names.WITNESS: pod.uid},
-            "ownerReferences": [
-                {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
-            ],
-        },
-        "spec": {key: spec[key] for key in _FROM_SPEC if key in spec}
-        | {
-            "containers": [container],
-            "volumes": [volume for volume in volumes if named(mounts, volume["name"])],
-            "restartPolicy": "Never",
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": spec.get("enableServiceLinks", True),
-            "affinity": {
-                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": elsewhere}
-            },
-        },
+    elsewhere = {"nodeSelectorTerms": [stand_in.away_from([pod.node or ""])]}
+    witness["spec"]["affinity"] = {
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": elsewhere}
     }
-
-
-def away_from(nodes: list[str]) -> Object:
-    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
-    return {"matchFields": fields}
-
-
-def _as_the_pod_has_it(variable: Object, pod: Pod) -> Object:
-    field = _FIELD.fullmatch(mapping(variable, "valueFrom", "fieldRef").get("fieldPath", ""))
-    if not field:
-        return variable
-    value = pod.metadata[field[1]] if field[1] else mapping(pod.metadata, field[2]).get(field[3])
-    return {"name": variable["name"], "value": str(value or "").replace("$", "$$")}
+    return witness

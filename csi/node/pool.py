@@ -23,13 +23,20 @@ class PoolFull(DiskFull):
     pass
 
 
+_VOLUMES = "volumes"
+
+
+def folder_of(pool: Path, volume_id: str) -> Path:
+    return pool / _VOLUMES / volume_id.replace("/", "~")  # which no id holds
+
+
 class Pool:
     """`keep_free` is the share of the disk that no restore may use."""
 
     def __init__(self, path: Path, keep_free: float) -> None:
         self.path = path
         self._keep_free = keep_free
-        self._volumes, self._aside, self._trash = (path / n for n in ("volumes", "aside", "trash"))
+        self._volumes, self._aside, self._trash = (path / n for n in (_VOLUMES, "aside", "trash"))
         self._lock = threading.Lock()
         self._promised: dict[Image, int] = {}  # the size to which each running restore will grow
         # Frees the bytes that its argument says are lacking, if it can free them all.
@@ -50,7 +57,7 @@ class Pool:
         raise StateBusy(f"Another plugin is using the pool {shown(self.path)}. Stop it first.")
 
     def folder(self, volume_id: str) -> Path:
-        return self._volumes / volume_id.replace("/", "~")  # which no id holds
+        return folder_of(self.path, volume_id)
 
     def folders(self) -> list[Path]:
         return sorted(folder for folder in self._volumes.iterdir() if folder.is_dir())

@@ -133,6 +133,11 @@ class NodeVolume:
             raise OutOfOrder("The volume is for a single pod, and another has it.")
         if mounts.device_at(Path(path)) is not None:
             raise Mismatch(f"Something else is mounted at {shown(path)}.")
+        if self.record.targets and self._awaits_rollback():
+            raise OutOfOrder(
+                "A rollback is waiting, which needs the volume to itself. Delete the pods that "
+                "have it, or run `ridealong rollback --cancel`."
+            )
         self._bring_up(self.context)
         # The record comes first: a kill must not leave a mount that nobody knows of.
         staged, targets = (staging_path, linux.boot_id()), self.record.targets | {path: target}
@@ -146,6 +151,13 @@ class NodeVolume:
             mounts.bind(self.copy.image.data, Path(path), target.options)
         finally:
             self._forget_unmounted()
+
+    def _awaits_rollback(self) -> bool:
+        """A pod that joined its predecessor here would start with no restore."""
+        with suppress(RidealongError):
+            seen = self.copy.open(self.context)[0].peek_head()
+            return bool(seen and seen.head.rollback)
+        return False
 
     def expand(self, required: int, limit: int) -> None:
         size = self.copy.record_size(self.context, required, limit)

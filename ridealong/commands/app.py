@@ -90,7 +90,7 @@ def follow(
     following.follow(settings, once=once, as_json=as_json)
 
 
-@command(*STORE, *NODE)
+@command(*STORE, *NODE, forwards=True)
 def flush(
     settings: Settings,
     force: Annotated[
@@ -115,7 +115,7 @@ def flush(
         print(f"Saved: commit {commit.id} ({commit.consistency}).")
 
 
-@command(*STORE, *NODE)
+@command(*STORE, *NODE, forwards=True)
 def status(
     settings: Settings,
     as_json: AsJson = False,
@@ -123,7 +123,13 @@ def status(
         bool, typer.Option("--all-namespaces", "-A", help="List a cluster's protected pods.")
     ] = False,
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="List one namespace's.")
+        str | None,
+        typer.Option(
+            "--namespace",
+            "-n",
+            metavar="NAME",
+            help="List this one's, or find --pod or --claim there.",
+        ),
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="With -A or -n: fail if any pod is at risk.")

@@ -1,9 +1,9 @@
 """Going back in time, and looking after a history."""
 
 import logging
-import sys
 import tempfile
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,20 +11,30 @@ from typing import Annotated
 import typer
 
 from backends.errors import BadSettings, RidealongError
-from ridealong import logs, options, render, values
+from ridealong import logs, options, render, terminal, times, values
 from ridealong.dispatch import AsJson, command
 from ridealong.options import NODE, PROTECTION, STORE
 from ridealong.settings import Settings
 from snapshots.errors import NoSuchSnapshot
+from snapshots.history.catalog import Commit
 from snapshots.progress import size
 
 log = logging.getLogger(__name__)
 
-_WHEN = "An id from `ridealong snapshots`, or a time: '2h ago', 'yesterday 14:00' or ISO 8601."
+_WHEN = "An id or a label from `snapshots`, or a time: '2h ago', '14:03:27' or ISO 8601."
 At = Annotated[str | None, typer.Option(metavar="ID|TIME", help=f"{_WHEN} Else the newest.")]
+Consistent = Annotated[
+    bool, typer.Option("--consistent", help="If that one is fuzzy, take the last consistent one.")
+]
 NewPasswordFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Or set RIDEALONG_NEW_PASSWORD.")
 ]
+
+
+def _distance(when: str | datetime | None, commit: Commit) -> dict[str, float | None]:
+    return {
+        "before_s": (when - commit.time).total_seconds() if isinstance(when, datetime) else None
+    }
 
 
 def _wake_sidecar(settings: Settings) -> None:
@@ -34,37 +44,12 @@ def _wake_sidecar(settings: Settings) -> None:
         wake(settings.state_dir(), settings.name())
 
 
-@command(*STORE)
-def snapshots(settings: Settings, as_json: AsJson = False) -> None:
-    """List the commits and rescued copies, newest first."""
-    from snapshots.load.commits import SavedCommits
-    from snapshots.maintenance import retention
-
-    remote = settings.remote()
-    archive = SavedCommits(remote)
-    commits = archive.commits()
-    if archive.head_missing:
-        log.warning("Only rescued copies are listed: %s", archive.head_missing)
-    if archive.broken:
-        log.warning("Later commits are left out: %s", archive.broken)
-    pins = retention.pinned_until(archive.in_history, remote.clock.now())
-    labels = archive.labels
-    if as_json:
-        listed = [render.commit_json(commit, pins, labels) for commit in commits]
-        print(render.as_json({"name": settings.name(), "snapshots": listed}))
-    else:
-        print(
-            render.commits_text(commits, pins, labels)
-            if commits
-            else "Nothing is saved under this name."
-        )
-
-
-@command(*STORE)
+@command(*STORE, forwards=True, runs_here=True)
 def export(
     settings: Settings,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     at: At = None,
+    consistent: Consistent = False,
     include: Annotated[
         list[str] | None,
         typer.Option("--include", "--path", metavar="PATTERN", help="Take only this. Repeatable."),
@@ -82,11 +67,13 @@ def export(
 
     only = work.Filter(include or (), exclude or ())
     when = settings.when(at)
-    commit = work.export(settings.remote(), folder, when, logs.progress, only)
+    commit = work.export(
+        settings.remote(), folder, when, logs.progress, only, consistent=consistent
+    )
     log.info("Exported commit %s of %s.", commit.id, commit.time.isoformat(timespec="seconds"))
 
 
-@command(*STORE)
+@command(*STORE, forwards=True)
 def rollback(
     settings: Settings,
     to: Annotated[str | None, typer.Option(metavar="ID|TIME", help=_WHEN)] = None,
@@ -96,11 +83,17 @@ def rollback(
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Withdraw one that has not taken effect.")
     ] = False,
+    consistent: Consistent = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="With --pod or --claim: replace the pod, and wait.")
+    ] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="For that wait.")] = "10m",
     as_json: AsJson = False,
 ) -> None:
     """Go back to an earlier commit at the pod's next start.
 
-    The rollback happens once. You can ask for it while the pod runs, and then delete the pod.
+    The rollback happens once. You can ask for it while the pod runs, and then delete the pod,
+    or have `--restart` do that.
     Nothing is thrown away, and the commit that is replaced is pinned for a week.
     """
     from snapshots.maintenance import rollback as work
@@ -108,32 +101,38 @@ def rollback(
     when = settings.when(to)
     if (when is not None) + undo + cancel != 1:
         raise BadSettings("Give one of --to, --undo and --cancel.")
+    if restart:
+        raise BadSettings("--restart needs --pod or --claim.")
     if cancel:
         withdrawn = work.cancel(settings.remote(head_only=True))
         said = f"Withdrew the rollback to {withdrawn}." if withdrawn else "No rollback was waiting."
         print(render.as_json({"rollback": None}) if as_json else said)
         return
-    target = work.undo(settings.remote()) if when is None else work.ask(settings.remote(), when)
+    remote = settings.remote()
+    target = work.undo(remote) if when is None else work.ask(remote, when, consistent=consistent)
     said = f"The next start goes back to {render.commit_text(target.ref)}. Restart the app."
-    print(render.as_json({"rollback": target.ref}) if as_json else said)
+    print(render.as_json({"rollback": target.ref} | _distance(when, target)) if as_json else said)
 
 
-@command(*STORE)
+@command(*STORE, forwards=True)
 def pin(
     settings: Settings,
     label: Annotated[str, typer.Argument(metavar="LABEL", help="Such as before-upgrade.")],
     at: At = None,
+    consistent: Consistent = False,
     remove: Annotated[bool, typer.Option("--remove", help="Let the commit go.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Keep a commit under a label, until that is removed.
 
-    While it has a pin, a name cannot be destroyed. `snapshots` shows the labels.
+    The label works wherever an id does. While it has a pin, a name cannot be destroyed.
     """
     from snapshots.maintenance import pins
 
     if not remove:
-        commit = pins.pin(settings.remote(), label, settings.when(at)).ref
+        if times.could_be_a_time(label):
+            raise BadSettings(f"--at would take {label} for a time. Pick another label.")
+        commit = pins.pin(settings.remote(), label, settings.when(at), consistent=consistent).ref
         said = f"Pinned {render.commit_text(commit)} as {label}."
         print(render.as_json({"label": label, "commit": commit}) if as_json else said)
     elif at is not None:
@@ -146,11 +145,12 @@ def pin(
         )
 
 
-@command(*STORE)
+@command(*STORE, forwards=True)
 def clone(
     settings: Settings,
     new_name: Annotated[str, typer.Argument(metavar="NEW_NAME", help="It must have no history.")],
     at: At = None,
+    consistent: Consistent = False,
     to_store: Annotated[
         str | None, typer.Option(metavar="URL", help="Another store for the copy.")
     ] = None,
@@ -168,12 +168,13 @@ def clone(
 
     source = Source(settings.remote(), settings.when(at))
     target = settings.other_remote(new_name, to_store, settings.new_password(new_password_file))
-    commit = work.clone(source, target, settings.lease_ttl_s(), volume)
+    commit = work.clone(source, target, settings.lease_ttl_s(), volume, consistent=consistent)
     said = f"{target.url(target.layout.name)} now starts from {render.commit_text(commit.ref)}."
-    print(render.as_json({"name": target.layout.name, "commit": commit.ref}) if as_json else said)
+    result = {"name": target.layout.name, "commit": commit.ref} | _distance(source.at, commit)
+    print(render.as_json(result) if as_json else said)
 
 
-@command(*STORE)
+@command(*STORE, forwards=True)
 def destroy(
     settings: Settings,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
@@ -188,17 +189,13 @@ def destroy(
     remote, name = settings.remote(head_only=True), settings.name()
     seen = work.unowned(remote)
     if not yes:
-        if not sys.stdin.isatty():
-            raise BadSettings(f"This deletes all of {remote.url(name)}. Confirm with --yes.")
-        print(f"This deletes all of {remote.url(name)}. Type {name} to go on:", file=sys.stderr)
-        if sys.stdin.readline().strip() != name:
-            raise BadSettings("That is not the name, so nothing was deleted.")
+        terminal.confirm(f"all of {remote.url(name)}", name)
     deleted = work.destroy(remote, seen)
     said = f"Destroyed {name}, and deleted {size(deleted)}."
     print(render.as_json({"name": name, "deleted_bytes": deleted}) if as_json else said)
 
 
-@command(options.ALL["store"], options.ALL["store_timeout"])
+@command(options.ALL["store"], options.ALL["store_timeout"], forwards=True)
 def names(
     settings: Settings,
     under: Annotated[str, typer.Argument(metavar="[PREFIX]", help="Such as a namespace.")] = "",
@@ -216,7 +213,7 @@ def names(
     print(render.as_json({"names": found}) if as_json else render.names_text(found))
 
 
-@command(*STORE)
+@command(*STORE, forwards=True)
 def rotate_password(
     settings: Settings,
     new_password_file: NewPasswordFile = None,
@@ -237,7 +234,7 @@ def rotate_password(
     print("Both passwords work." if keep_old else "Only the new password works. Keep a copy of it.")
 
 
-@command(*STORE, *NODE, options.ALL["keep"])
+@command(*STORE, *NODE, options.ALL["keep"], forwards=True)
 def gc(
     settings: Settings,
     dry_run: Annotated[
@@ -264,7 +261,7 @@ def gc(
     print(render.as_json(result) if as_json else said)
 
 
-@command(*STORE, *NODE)
+@command(*STORE, *NODE, forwards=True)
 def verify(
     settings: Settings,
     read_data: Annotated[

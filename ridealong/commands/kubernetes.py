@@ -6,7 +6,7 @@ import typer
 
 from cluster.inject import request
 from ridealong import options, values
-from ridealong.dispatch import AsJson, Context, Kubeconfig, command
+from ridealong.dispatch import AsJson, Context, Kubeconfig, command, invoke
 from ridealong.settings import Settings
 
 
@@ -103,6 +103,20 @@ def csi(settings: Settings, kubeconfig: Kubeconfig = None, context: Context = No
     from ridealong.volume_type import run
 
     run(settings, kubeconfig, context)
+
+
+@command(hidden=True)
+def relay(
+    settings: Settings,
+    wait: Annotated[bool, typer.Option("--await", help="Keep a pod up for relays.")] = False,
+) -> int | None:
+    """Serve `--pod` and `--claim` from inside the cluster."""
+    from ridealong import relay as work
+
+    if wait:
+        work.await_relays()
+        return None
+    return work.serve(settings, invoke)
 
 
 @command(*options.STORE, container_main=True)

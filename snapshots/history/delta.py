@@ -98,21 +98,30 @@ def _common(old: bytes, source: int, new: bytes, at: int) -> int:
 def replay(draft: Draft, listed: Sequence[Change]) -> None:
     """Apply changes to the draft. Raises ValueError for one that no volume could produce."""
     for change in listed:
-        if len(change.key) > LONGEST_PATH or not all(map(is_name, change.key.split(b"/"))):
-            raise ValueError(f"{change.key!r} is not a path inside a volume")
+        require_path(change.key)
         if change.record is None:
             draft.remove(change.key)
             continue
         try:
-            draft.put(change.key, _record(change.record, change.chunks, draft.get(change.key)))
+            draft.put(change.key, edited(change.record, change.chunks, draft.get(change.key)))
         except KeyError:
             raise ValueError(f"{change.key!r} is not in a folder") from None
 
 
-def _record(start: bytes, splices: Sequence[Splice], old: records.Record | None) -> bytes:
+def require_path(key: bytes) -> None:
+    if len(key) > LONGEST_PATH or not all(map(is_name, key.split(b"/"))):
+        raise ValueError(f"{key!r} is not a path inside a volume")
+
+
+def require_start(start: bytes) -> None:
     if len(start) < SIGNATURE.size or records.chunks_at(start) != len(start):
         raise ValueError("a record is cut short")
     records.extras(start)
+
+
+def edited(start: bytes, splices: Sequence[Splice], old: records.Record | None) -> bytes:
+    """The record that a change makes of `old`."""
+    require_start(start)
     earlier = memoryview(records.entries(old) if old else b"")
     if sum(splice.count for splice in splices) > records.MOST_CHUNKS:
         raise ValueError("a file has too many chunks")

@@ -3,6 +3,7 @@
 The fields that say so have no defaults, so a damaged head cannot decode as one with no history.
 """
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
@@ -17,6 +18,7 @@ from volumes.errors import NewerFormat
 
 FIRST_FORMAT, FORMAT = 1, 2
 REPORT_WHEN_BEHIND_S = 1.0  # how often an owner that is behind renews `alive_at`
+LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")  # of a pin
 
 Id = Annotated[str, Meta(pattern=f"^{ID}$")]
 Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
@@ -48,6 +50,13 @@ class Keep(Struct, frozen=True):
     monthly: int = 0
     rescued_s: float = 30 * 86400
     damaged_s: float = 7 * 86400
+    # The archive may hold the larger of these: a multiple of the volumes' size, and so many bytes.
+    recent_multiple: float = 5
+    recent_bytes: int = 256 << 20
+
+    @property
+    def archives(self) -> bool:
+        return bool(self.recent_s and (self.recent_multiple or self.recent_bytes))
 
 
 class Run(Struct, frozen=True, omit_defaults=True):

@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -13,9 +12,10 @@ from msgspec.structs import replace
 
 from backends.errors import RidealongError, StoreUnavailable
 from snapshots.errors import Damaged, Fenced, Overtaken, WrongPassword
-from snapshots.history import journal
-from snapshots.history.catalog import Catalog, Commit, merge
-from snapshots.history.head import FORMAT, Head, Totals, VersionedHead
+from snapshots.history import archive, journal
+from snapshots.history.archive import Listing
+from snapshots.history.catalog import ArchivedJournal, Catalog, Commit, merge
+from snapshots.history.head import FORMAT, Head, Keep, Totals, VersionedHead
 from snapshots.history.journal import Journal, JournalEntry
 from snapshots.history.lease import Lease
 from snapshots.history.remote import Remote
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_SEGMENTS = 16
+_AT_ONCE = 16
 _CHECK_EVERY_S = 10.0
 _READERS_S = 600.0  # an export may still be reading what a checkpoint has replaced
 
@@ -51,7 +52,7 @@ class History:
         self.appending = PollingLock()
         self._cache_lock = threading.RLock()
         self._entries: dict[str, JournalEntry] = {}
-        self._replaced: deque[tuple[float, list[str]]] = deque()
+        self._doomed: dict[str, float] = {}  # when each key is to be deleted
         self._unchecked_since: float | None = None
         self._segments: dict[str, Catalog] = {}
         self._written: dict[str, Catalog] = {}
@@ -120,35 +121,97 @@ class History:
         with self._cache_lock:
             base = self.catalog(head).commits[-1]
             unread = [commit_id for commit_id in head.journal if commit_id not in self._entries]
-            failures = self._read_entries(unread) if unread else {}
-            entries: list[JournalEntry] = []
-            previous, cause = base.id, None
-            for commit_id in head.journal:
-                entry = self._entries.get(commit_id)
-                if entry is None or entry.previous != previous:
-                    cause = failures.get(commit_id, "it does not follow the commit before it")
-                    break
-                entries.append(entry)
-                previous = commit_id
-        if not cause and head.commit and head.commit.id != previous:
-            commit_id, cause = head.commit.id, "the head's journal does not lead to it"
-        damage = (
-            journal.refusal(self.remote, self._entry_key(commit_id), cause, previous)
-            if cause
-            else None
-        )
-        return Journal(base, tuple(entries), damage)
+            failures = self._read_entries(unread, self._entries) if unread else {}
+            chain = self._linked(base, head.journal, self._entries, failures)
+        if not chain.damage and head.commit and head.commit.id != (last := chain.last_good.id):
+            key, cause = self._entry_key(head.commit.id), "the head's journal does not lead to it"
+            return Journal(base, chain.entries, journal.refusal(self.remote, key, cause, last))
+        return chain
 
-    def _read_entries(self, commit_ids: list[str]) -> dict[str, str]:
-        """Add them to the cache. Returns what is wrong with each of the others."""
+    def _linked(
+        self,
+        base: Commit,
+        commit_ids: Sequence[str],
+        known: Mapping[str, JournalEntry],
+        failures: Mapping[str, str],
+    ) -> Journal:
+        entries: list[JournalEntry] = []
+        previous = base.id
+        for commit_id in commit_ids:
+            entry = known.get(commit_id)
+            if entry is None or entry.previous != previous:
+                cause = failures.get(commit_id, "it does not follow the commit before it")
+                damage = journal.refusal(self.remote, self._entry_key(commit_id), cause, previous)
+                return Journal(base, tuple(entries), damage)
+            entries.append(entry)
+            previous = commit_id
+        return Journal(base, tuple(entries))
+
+    def _read_entries(self, commit_ids: list[str], into: dict[str, JournalEntry]) -> dict[str, str]:
+        """Returns what is wrong with each that could not be read."""
         failures = {}
-        with thread_pool(16) as pool:
+        with thread_pool(_AT_ONCE) as pool:
             for commit_id, found in zip(commit_ids, pool.map(self._entry, commit_ids), strict=True):
                 if isinstance(found, JournalEntry):
-                    self._entries[commit_id] = found
+                    into[commit_id] = found
                 else:
                     failures[commit_id] = found or "it cannot be read"
         return failures
+
+    def listing(self, archived: ArchivedJournal) -> Listing:
+        key = self.remote.layout.listing(self.id, archived.name)
+        try:
+            return archive.decode(self.keyring.master, archived.name, self.remote.fetch(key))
+        except (ValueError, RecursionError) as error:
+            raise self.remote.damaged(key, f"is damaged ({error})") from None
+
+    def listings(self, journals: Sequence[ArchivedJournal]) -> dict[str, Listing]:
+        """By name, in the same order, and without those that are missing or damaged."""
+
+        def read(archived: ArchivedJournal) -> Listing | None:
+            with suppress(Damaged):
+                return self.listing(archived)
+            return None
+
+        with thread_pool(_AT_ONCE) as pool:
+            found = zip(journals, pool.map(read, journals), strict=True)
+            return {archived.name: listing for archived, listing in found if listing}
+
+    def archived_journal(
+        self, catalog: Catalog, archived: ArchivedJournal, commits: Sequence[Commit]
+    ) -> Journal:
+        """`commits` is its listing's, or the start of those."""
+        if not (base := catalog.find(archived.base)):
+            raise self.remote.damaged(self.remote.layout.head, f"lacks commit {archived.base}")
+        commit_ids = [commit.id for commit in commits]
+        entries: dict[str, JournalEntry] = {}
+        return self._linked(base, commit_ids, entries, self._read_entries(commit_ids, entries))
+
+    def find_archived(
+        self, catalog: Catalog, commit_id: str
+    ) -> tuple[ArchivedJournal, Journal] | None:
+        """The journal that has this commit, and the way to it."""
+        listings = self.listings(catalog.archived)
+        for archived in catalog.archived:
+            commits = listings[archived.name].commits if archived.name in listings else ()
+            for count, commit in enumerate(commits, 1):
+                if commit.id == commit_id:
+                    chain = self.archived_journal(catalog, archived, commits[:count])
+                    return archived, chain.whole()
+        return None
+
+    def objects_of(self, name: str, listing: Listing) -> list[str]:
+        """The keys that only this archived journal reaches."""
+        packs = (f"{self.root}data/{pack[:2]}/{pack}" for pack in listing.unindexed)
+        entries = (self._entry_key(commit.id) for commit in listing.commits)
+        return [self.remote.layout.listing(self.id, name), *entries, *packs]
+
+    def commit_ids(self, head: Head) -> set[str]:
+        """Every commit that is not known to be damaged."""
+        catalog = self.catalog(head)
+        sound = self.listings([each for each in catalog.archived if not each.damaged_at]).values()
+        archived = (commit for listing in sound for commit in listing.commits)
+        return {*(commit.id for commit in (*catalog.commits, *archived)), *head.journal}
 
     def journal_packs(self, lease: Lease) -> set[str]:
         """The packs that the journal of the lease's head reaches, up to any damage."""
@@ -177,7 +240,7 @@ class History:
             return self.journal(lease.head).whole().last_good if ref else None
 
     def commits(self, lease: Lease) -> list[Commit]:
-        """Every commit, oldest first, up to any damage in the journal."""
+        """The checkpoints and the journal, oldest first, up to any damage in the journal."""
         with self._cache_lock:
             head = lease.head
             return [*self.catalog(head).commits, *self.journal(head).commits] if head.commit else []
@@ -238,10 +301,19 @@ class History:
             self.remote.fetch(f"{self.root}config")
             self._unchecked_since = None
 
+    def delete_later(self, unreached: Iterable[str], after_s: float) -> None:
+        """Readers get that long. If this process ends first, gc deletes the objects."""
+        with self._cache_lock:
+            self._doomed |= dict.fromkeys(unreached, self.remote.clock.monotonic() + after_s)
+
     def delete_replaced_entries(self) -> None:
-        """Delete the journal's objects that a checkpoint replaced a while ago. gc gets the rest."""
-        while self._replaced and self.remote.clock.monotonic() - self._replaced[0][0] > _READERS_S:
-            self.discard(self._replaced.popleft()[1])
+        """Delete those of `delete_later` whose time has come."""
+        with self._cache_lock:
+            now = self.remote.clock.monotonic()
+            due = [key for key, at in self._doomed.items() if at < now]
+            for key in due:
+                del self._doomed[key]
+        self.discard(due)
 
     def current_catalog(self, head: Head) -> Catalog:
         return self.reading(head, self.catalog)
@@ -299,8 +371,8 @@ class History:
     ) -> None:
         """Add the transaction's files to the catalog. `commit` replaces the journal up to itself.
 
-        Unless `salvaging`, this refuses to drop a commit that the head says must last. With
-        `from_journal`, `commit` must still be in the journal.
+        Unless `salvaging`, the commits before it are archived, and none that the head says must
+        last may be among them. With `from_journal`, `commit` must still be in the journal.
         """
         with self.lock:
             base = lease.head
@@ -308,7 +380,9 @@ class History:
             if catalog != transaction.base:
                 lease.check()
                 raise StoreUnavailable(LATE)
-            added = transaction.finish(commit)
+            added, archived = transaction.finish(commit), set[str]()
+            if commit and not salvaging and (found := self._archive(base, commit, transaction)):
+                added, archived = replace(added, archived=found[:1]), found[1]
             merged = merge([catalog, added])
             kept = base.catalog if len(base.catalog) < MAX_SEGMENTS else ()
             names = (*kept, self._write_segment(added if kept else merged))
@@ -337,10 +411,24 @@ class History:
             if replaced := [name for name in base.journal if name not in lease.head.journal]:
                 spent = [transaction.key("data", name) for name in transaction.spent_packs]
                 spent += map(self._entry_key, replaced)
-                self._replaced.append((self.remote.clock.monotonic(), spent))
+                self.delete_later((key for key in spent if key not in archived), _READERS_S)
                 with self._cache_lock:
                     for name in replaced:
                         self._entries.pop(name, None)
+
+    def _archive(
+        self, head: Head, checkpoint: Commit, transaction: Transaction
+    ) -> tuple[ArchivedJournal, set[str]] | None:
+        """Upload a listing of the commits that `checkpoint` replaces. Returns the keys to keep."""
+        if head.journal[:1] in ((), (checkpoint.id,)) or not (head.upkeep.keep or Keep()).archives:
+            return None
+        chain = self.journal(head)
+        chain = chain.through(checkpoint.id) if checkpoint.id in head.journal else chain.whole()
+        archived, listing, sealed = archive.encode(
+            self.keyring.master, chain.entries, checkpoint.id, set(transaction.spent_packs)
+        )
+        self.remote.put(self.remote.layout.listing(self.id, archived.name), sealed)
+        return archived, set(self.objects_of(archived.name, listing))
 
     def rewrite(
         self,
@@ -368,8 +456,10 @@ class History:
                 raise StoreUnavailable(LATE)
             if not merged.commits or head.catalog == names:
                 return replace(head, catalog=names)
+            if merged.archived:  # an earlier release would delete its objects
+                head = replace(head, format=FORMAT)
             size = uploaded + (head.totals.bytes if head.totals else 0)
-            totals = Totals(len(merged.commits), size, merged.commits[-1].restic_id or "")
+            totals = Totals(merged.count, size, merged.commits[-1].restic_id or "")
             return also(replace(head, catalog=names, totals=totals))
 
         lease.update(adopt)

@@ -55,6 +55,11 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
         yield batch
 
 
+def _plain_lengths(found: dict[bytes, bytes]) -> dict[bytes, int]:
+    places = zip(found, map(PLACE.unpack, found.values()), strict=True)
+    return {blob_id: plain or max(0, length - 32) for blob_id, (_, _, length, plain) in places}
+
+
 class Locator:
     """Finds blobs of one kind in the journal entries that it is given, and then in `index`."""
 
@@ -71,6 +76,7 @@ class Locator:
         self._kind: Kind = kind
         self._objects: list[tuple[str, str]] = []  # each key, and the last commit without it
         self._in_journal: dict[bytes, bytes] = {}
+        self._at_hand: dict[bytes, bytes] = {}  # places that need no pass over the index
 
     def add_journal(self, entries: Iterable[journal.JournalEntry]) -> None:
         for entry in entries:
@@ -90,6 +96,8 @@ class Locator:
 
     def _find(self, ids: Set[bytes]) -> dict[bytes, bytes]:
         self._check()
+        if self._at_hand and ids <= self._at_hand.keys():
+            return {blob_id: self._at_hand[blob_id] for blob_id in ids}
         near = {blob_id: self._in_journal[blob_id] for blob_id in ids & self._in_journal.keys()}
         if not self._index:
             return near
@@ -99,9 +107,19 @@ class Locator:
 
     def plain_lengths(self, ids: Set[bytes]) -> dict[bytes, int]:
         """The uncompressed length of each blob that can be found."""
-        found = self._find(ids)
-        places = zip(found, map(PLACE.unpack, found.values()), strict=True)
-        return {blob_id: plain or max(0, length - 32) for blob_id, (_, _, length, plain) in places}
+        return _plain_lengths(self._find(ids))
+
+    def in_order(self, ids: Iterable[bytes]) -> Iterator[bytes]:
+        """Each blob's authenticated content, with only a window of them in memory."""
+        for batch in batches(ids):
+            self._at_hand = self._find(set(batch))
+            lengths, size, start = _plain_lengths(self._at_hand), 0, 0
+            for end, blob_id in enumerate(batch, 1):
+                if (size := size + lengths.get(blob_id, 0)) >= AHEAD_BYTES or end == len(batch):
+                    contents = {i: content for i, content, _, _ in self.opened({*batch[start:end]})}
+                    yield from map(contents.__getitem__, batch[start:end])
+                    contents.clear()
+                    size, start = 0, end
 
     def _key(self, source: int) -> str:
         if self._index and source >= FIRST_PACK:

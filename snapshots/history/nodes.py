@@ -120,6 +120,14 @@ def _second(text: str) -> int:
     return (moment - _EPOCH) // timedelta(seconds=1)
 
 
+def time_text(seconds: int, nanoseconds: int) -> str:
+    return f"{_second_text(seconds)}.{nanoseconds:09}Z"
+
+
+def kind_of(mode: int) -> str:
+    return _KINDS[stat.S_IFMT(mode)][0]
+
+
 def id_runs(record: bytes) -> Iterator[list[bytes]]:
     """The record's chunk ids, a few hundred at a time."""
     return ([entry[0] for entry in CHUNK.iter_unpack(run)] for run in records.runs(record) if run)
@@ -137,14 +145,14 @@ def without_content(name: bytes, record: bytes, subtree: str | None) -> TreeNode
     kind, go_mode = _KINDS[mode & 0o170000]
     if mode & 0o7000:
         go_mode |= sum(theirs for ours, theirs in _SPECIAL_BITS if mode & ours)
-    mtime = f"{_second_text(mtime_s)}.{mtime_ns:09}Z"
+    mtime = time_text(mtime_s, mtime_ns)
     node = TreeNode(
         name=quote(name),
         type=kind,
         mode=go_mode | mode & 0o777,
         mtime=mtime,
         atime=mtime,
-        ctime=f"{_second_text(ctime_ns // 10**9)}.{ctime_ns % 10**9:09}Z",
+        ctime=time_text(ctime_ns // 10**9, ctime_ns % 10**9),
         uid=uid,
         gid=gid,
         inode=inode,

@@ -53,7 +53,7 @@ class TreeReader:
         """Raises ValueError for a snapshot that no volume could produce."""
         level = []
         for volume in commit.volumes:
-            node, key = self._top_node(root, volume.path), volume.name.encode()
+            node, key = top_node(self._locator, root, volume.path), volume.name.encode()
             self.folders[TOP][key] = nodes.to_record(node)
             level.append((key, node.subtree or ""))
         while level:
@@ -64,16 +64,6 @@ class TreeReader:
                 else:
                     level += [(join(key, name), below) for name, below in subtrees]
             level = self._download(unknown)
-
-    def _top_node(self, root: str, path: str) -> TreeNode:
-        node = TreeNode(name="", type="dir", subtree=root)
-        for part in path.encode().split(b"/")[1:]:
-            ((_, blob, _, _),) = self._locator.opened([bytes.fromhex(node.subtree or "")])
-            found = [n for n in nodes.decode_tree(blob) if nodes.unquote(n.name) == part]
-            if not found or found[0].type != "dir":
-                raise ValueError(f"it lacks the folder {path}")
-            node = found[0]
-        return node
 
     def _reuse(self, key: PathKey, tree_id: str) -> _Subtrees | None:
         folder, earlier_id = self._earlier_ids.get(key, (None, ""))
@@ -118,6 +108,18 @@ class TreeReader:
         self.folders[key] = folder
         if tree_id:
             self.ids[key] = folder, tree_id
+
+
+def top_node(locator: Locator, root: str, path: str) -> TreeNode:
+    """A volume's own folder. Raises ValueError."""
+    node = TreeNode(name="", type="dir", subtree=root)
+    for part in path.encode().split(b"/")[1:]:
+        ((_, blob, _, _),) = locator.opened([bytes.fromhex(node.subtree or "")])
+        found = [n for n in nodes.decode_tree(blob) if nodes.unquote(n.name) == part]
+        if not found or found[0].type != "dir":
+            raise ValueError(f"it lacks the folder {path}")
+        node = found[0]
+    return node
 
 
 def _jobs(

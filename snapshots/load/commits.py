@@ -2,7 +2,9 @@
 
 import heapq
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -10,22 +12,37 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from backends.errors import BadSettings
 from snapshots.errors import Damaged, HeadMissing, NoSuchSnapshot, WrongPassword
 from snapshots.history import rounds
-from snapshots.history.catalog import Catalog, Commit
+from snapshots.history.archive import Listing, Touches, in_order, touches_of
+from snapshots.history.catalog import ArchivedJournal, Catalog, Commit
 from snapshots.history.head import Head
 from snapshots.history.history import History
-from snapshots.history.journal import Journal
+from snapshots.history.journal import Journal, JournalEntry
 from snapshots.history.pack_index import PackIndex
 from snapshots.history.reader import CommitReader, Earlier, open_commit
 from snapshots.history.remote import Remote
 from snapshots.history.rescue import list_rescued
 from snapshots.history.transaction import Transaction
+from snapshots.progress import duration
 from snapshots.repository.keys import Keyring
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StoredCommit:
+    """Where a commit is to be read from."""
+
+    transaction: Transaction
+    index: PackIndex
+    chain: Journal
+
+
+Locate = Callable[[Commit], StoredCommit]
 
 
 class SavedCommits:
@@ -36,6 +53,10 @@ class SavedCommits:
         self._history: History | None = None
         self._head: Head | None = None
         self._catalog = Catalog()
+        self._journal: tuple[JournalEntry, ...] = ()
+        self._listings: dict[str, Listing] = {}
+        self._tried: set[str] = set()
+        self._last_read: tuple[Head, Journal] | None = None  # of the archive
         self._fallback: str | None = None
         self._rescued: list[tuple[Commit, Transaction]] | None = None
         self.head_missing: HeadMissing | None = None
@@ -60,8 +81,49 @@ class SavedCommits:
         self._head = head
         self._fallback = head.fallback or rounds.passed_over_for(self._remote, head)
         catalog, chain = self._history.catalog(head), self._history.journal(head)
-        self._catalog = replace(catalog, commits=(*catalog.commits, *chain.commits))
+        self._catalog, self._journal = catalog, chain.entries
         chain.whole()
+
+    def listings(self, journals: Sequence[ArchivedJournal]) -> dict[str, Listing]:
+        """Those that have been read, which now include these unless they are damaged."""
+        unread = [each for each in journals if each.name not in self._tried]
+        if unread and self._history:
+            self._tried.update(each.name for each in unread)
+            self._listings |= self._history.listings(unread)
+            for lost in (each for each in unread if each.name not in self._listings):
+                log.warning(
+                    "The %d commits after %s are left out, since their listing is gone or damaged.",
+                    *(lost.count, lost.base),
+                )
+        return self._listings
+
+    def archived(self, since: datetime | None, until: datetime | None) -> list[ArchivedJournal]:
+        return [
+            each
+            for each in self._catalog.archived
+            if (not since or each.last >= since) and (not until or each.first <= until)
+        ]
+
+    def in_order(self, journals: Sequence[ArchivedJournal] = ()) -> list[Commit]:
+        """Oldest first, with no rescued copies. Of the archive, it has at least `journals`."""
+        latest = (entry.commit for entry in self._journal)
+        return [*in_order(self._catalog, self.listings(journals)), *latest]
+
+    def around(self, since: datetime | None, until: datetime | None) -> list[Commit]:
+        """Like `in_order`, and complete in that span and for the commit before it."""
+        earlier = [each for each in self._catalog.archived if since and each.last < since]
+        return self.in_order([*earlier[-1:], *self.archived(since, until)])
+
+    def touches(self) -> Iterator[tuple[str, str, Touches]]:
+        """The journal's commits and those of the listings read: each predecessor, id and paths."""
+        for archived in (each for each in self._catalog.archived if each.name in self._listings):
+            assert self._history
+            if listed := (listing := self._listings[archived.name]).touches():
+                yield from zip((archived.base, *listed), listed, listed.values(), strict=False)
+            else:
+                chain = self._history.archived_journal(self._catalog, archived, listing.commits)
+                yield from ((e.previous, e.commit.id, touches_of(e)) for e in chain.entries)
+        yield from ((e.previous, e.commit.id, touches_of(e)) for e in self._journal)
 
     def _rescues(self) -> list[tuple[Commit, Transaction]]:
         if self._rescued is None:
@@ -75,18 +137,14 @@ class SavedCommits:
                 self._rescued = []
         return self._rescued
 
-    def commits(self) -> list[Commit]:
-        """All commits, newest first. The history keeps its order, whatever the clocks said."""
+    def commits(self, since: datetime | None = None, until: datetime | None = None) -> list[Commit]:
+        """Newest first. The history keeps its order, whatever the clocks said."""
         rescued = sorted((c for c, _ in self._rescues()), key=lambda c: c.time, reverse=True)
         if self.head_missing and not rescued:
             raise self.head_missing
-        history = reversed(self._catalog.commits)
-        return list(heapq.merge(history, rescued, key=lambda c: c.time, reverse=True))
-
-    @property
-    def in_history(self) -> tuple[Commit, ...]:
-        """The history's commits, oldest first, without the rescued copies."""
-        return self._catalog.commits
+        history = reversed(self.around(since, until))
+        merged = heapq.merge(history, rescued, key=lambda c: c.time, reverse=True)
+        return [c for c in merged if (since or c.time) <= c.time <= (until or c.time)]
 
     @property
     def labels(self) -> dict[str, list[str]]:
@@ -97,18 +155,18 @@ class SavedCommits:
         return found
 
     def choose(self, at: str | datetime | None) -> Commit:
-        """Choose a commit by id or by time. With None, choose the one that restore would take."""
+        """Choose by id, label or time. With None, choose the commit that restore would take."""
         if isinstance(at, str):
             return self._by_id(at)
         if self.head_missing:
             raise self.head_missing
-        commits = self._catalog.commits
+        commits = self.around(at, at) if at else self.in_order()
         if not commits:
             raise self._remote.no_history()
         if self.broken and (at is None or at >= commits[-1].time):
             raise self.broken
         if at is None:
-            return self._catalog.find(self._fallback or "") or commits[-1]
+            return next((c for c in commits if c.id == self._fallback), commits[-1])
         for commit in reversed(commits):
             if commit.time <= at:
                 return commit
@@ -117,8 +175,54 @@ class SavedCommits:
             f"{commits[0].time.isoformat()}. Pick a later time."
         )
 
-    def _by_id(self, prefix: str) -> Commit:
-        commits = self.commits()
+    def pick(self, at: str | datetime | None, *, consistent: bool = False) -> Commit:
+        """Like `choose` for a person, who is told how well the commit fits."""
+        commit = self.choose(at)
+        is_fuzzy = commit.consistency == "fuzzy"
+        earlier = self._consistent_before(commit) if is_fuzzy else None
+        if is_fuzzy and consistent:
+            if not earlier:
+                raise NoSuchSnapshot(
+                    f"Commit {commit.id} is fuzzy, and no consistent one comes before it. Leave "
+                    "out --consistent, and run the app's own integrity check."
+                )
+            commit, is_fuzzy = earlier, False
+        if isinstance(at, datetime):
+            log.info("Commit %s is from %s before the time asked for.", commit.id, _gap(commit, at))
+        if is_fuzzy:
+            log.warning(
+                "Commit %s is fuzzy: files changed while it was taken, so a database in it may be "
+                "corrupt. %s",
+                commit.id,
+                f"The last consistent one is {earlier.id}, from {_gap(earlier, commit.time)} "
+                "earlier, which --consistent takes."
+                if earlier
+                else "No consistent one comes before it.",
+            )
+        return commit
+
+    def _consistent_before(self, commit: Commit) -> Commit | None:
+        commits = self.in_order(self.archived(None, commit.time))
+        earlier = () if commit.rescue else commits[: commits.index(commit)]
+        sound = (c for c in reversed(earlier) if c.consistency == "consistent" and not c.damaged_at)
+        return next(sound, None)
+
+    def _by_id(self, text: str) -> Commit:
+        """A whole id comes before a label, and a label before the start of an id."""
+        if found := next((c for c in self.in_order() if c.id == text), None):
+            return found
+        pin = self._head.pins.get(text) if self._head else None
+        if not (pin or re.fullmatch("[0-9a-fA-F]{4,64}", text)):
+            raise BadSettings(
+                f"{text!r} is neither a commit's id, nor a label that `ridealong snapshots` shows, "
+                "nor a time such as '2h ago', 'yesterday 14:00' or 2030-01-31T12:00:00Z."
+            )
+        commits, prefix = self.commits(), text.lower()
+        if pin and not any(c.id == text for c in commits):
+            if found := next((c for c in commits if c.id == pin.commit), None):
+                return found
+            state = f"is of commit {pin.commit}, which is lost" if pin.commit else "awaits a save"
+            raise NoSuchSnapshot(f"The pin {text} {state}. See `ridealong snapshots`.")
         matches = [c for c in commits if c.id.startswith(prefix)] or list(
             {c.restic_id: c for c in commits if (c.restic_id or "").startswith(prefix)}.values()
         )
@@ -137,22 +241,61 @@ class SavedCommits:
 
     def read(self, commit: Commit, work: Callable[[CommitReader], T]) -> T:
         """Open the commit and run `work`, again if the owner moved the data meanwhile."""
-        history = self._history
-        if history is None or self._head is None or commit.rescue:
+
+        def attempt(locate: Locate) -> T:
+            found = locate(commit)
+            return work(open_commit(found.transaction, found.chain, lambda: None, found.index))
+
+        return self.reading(attempt)
+
+    def reading(self, work: Callable[[Locate], T], scratch: Path | None = None) -> T:
+        """Run `work`, again if the owner moved the data meanwhile."""
+
+        def rescued(commit: Commit) -> StoredCommit:
             transaction = next(t for c, t in self._rescues() if c.id == commit.id)
-            return work(open_commit(transaction, Journal(commit), lambda: None))
+            return StoredCommit(transaction, PackIndex(transaction, scratch), Journal(commit))
+
+        if (history := self._history) is None or self._head is None:
+            return work(rescued)
 
         def attempt(head: Head) -> T:
             catalog = history.catalog(head)
-            if found := catalog.find(commit.id):
-                chain = Journal(found)
-            elif commit.id in head.journal:
-                chain = history.journal(head).through(commit.id)
-            else:
-                raise NoSuchSnapshot(f"Commit {commit.id} was forgotten meanwhile. Pick another.")
-            return work(open_for_reading(history, catalog, chain, lambda: None))
+            transaction, index = _with_lenient_index(history, catalog, scratch)
+
+            def locate(commit: Commit) -> StoredCommit:
+                if commit.rescue:
+                    return rescued(commit)
+                return StoredCommit(transaction, index, self._chain_to(history, head, commit))
+
+            return work(locate)
 
         return history.reading(self._head, attempt)
+
+    def _chain_to(self, history: History, head: Head, commit: Commit) -> Journal:
+        catalog = history.catalog(head)
+        if found := catalog.find(commit.id):
+            return Journal(found)
+        if commit.id in head.journal:
+            return history.journal(head).through(commit.id)
+        if self._last_read and commit in self._last_read[1].commits and self._last_read[0] == head:
+            return self._last_read[1].through(commit.id)
+        near = [each for each in catalog.archived if each.first <= commit.time <= each.last]
+        if archived := history.find_archived(replace(catalog, archived=tuple(near)), commit.id):
+            self._last_read = head, archived[1]
+            return archived[1]
+        raise NoSuchSnapshot(f"Commit {commit.id} was forgotten meanwhile. Pick another.")
+
+
+def _gap(commit: Commit, later: datetime) -> str:
+    seconds = (later - commit.time).total_seconds()
+    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
+
+
+def _with_lenient_index(
+    history: History, catalog: Catalog, scratch: Path | None
+) -> tuple[Transaction, PackIndex]:
+    transaction = history.begin(catalog)
+    return transaction, PackIndex(transaction, scratch, partial(history.listed, "index"))
 
 
 def open_for_reading(
@@ -167,6 +310,5 @@ def open_for_reading(
 
     Every blob is still authenticated and checked against its id.
     """
-    transaction = history.begin(catalog)
-    index = PackIndex(transaction, scratch, partial(history.listed, "index"))
+    transaction, index = _with_lenient_index(history, catalog, scratch)
     return open_commit(transaction, chain, check, index, earlier)

@@ -98,5 +98,5 @@ def write_off(history: History, lease: Lease, missing: Missing) -> None:
             for commit in catalog.commits
         )
         index = {name: size for name, size in catalog.index.items() if name not in missing.index}
-        history.rewrite(lease, head, Catalog(commits, catalog.snapshots, index), ask_for_repair)
+        history.rewrite(lease, head, replace(catalog, commits=commits, index=index), ask_for_repair)
     keys.repair_repository(history.remote, history.root, history.keyring)

@@ -17,16 +17,16 @@ from snapshots.save.checkpoint import copy
 
 
 def copy_in(
-    archive: SavedCommits, commit: Commit, transaction: Transaction, new: Commit, lease: Lease
+    saved: SavedCommits, commit: Commit, transaction: Transaction, new: Commit, lease: Lease
 ) -> Commit:
     """Returns `new` with the copy's snapshot, for the caller to publish."""
-    return archive.read(commit, lambda source: copy(source, transaction, new, lease.check))
+    return saved.read(commit, lambda source: copy(source, transaction, new, lease.check))
 
 
-def begin_history(remote: Remote, lease: Lease, archive: SavedCommits, commit: Commit) -> History:
+def begin_history(remote: Remote, lease: Lease, saved: SavedCommits, commit: Commit) -> History:
     """Make `commit` the first of a new history."""
     # Keep the chunk boundaries, or the first save would upload each changed file whole.
-    chunking = keys.polynomial(archive.keyring)
+    chunking = keys.polynomial(saved.keyring)
     history = History.create(remote, lease.head.history, chunking)
     transaction = history.begin(history.current(lease))
     first = Commit(
@@ -43,15 +43,20 @@ def begin_history(remote: Remote, lease: Lease, archive: SavedCommits, commit: C
     def describe(head: Head) -> Head:
         return replace(head, safe_as_of=commit.time)
 
-    history.publish(
-        lease, transaction, copy_in(archive, commit, transaction, first, lease), describe
-    )
+    history.publish(lease, transaction, copy_in(saved, commit, transaction, first, lease), describe)
     return history
 
 
-def clone(source: Source, target: Remote, ttl_s: float, volume: str | None = None) -> Commit:
-    archive = SavedCommits(source.remote)
-    commit = archive.choose(source.at)
+def clone(
+    source: Source,
+    target: Remote,
+    ttl_s: float,
+    volume: str | None = None,
+    *,
+    consistent: bool = False,
+) -> Commit:
+    saved = SavedCommits(source.remote)
+    commit = saved.pick(source.at, consistent=consistent)
     if volume is not None:
         if not (only := tuple(each for each in commit.volumes if each.name == volume)):
             names = ", ".join(each.name for each in commit.volumes)
@@ -70,6 +75,6 @@ def clone(source: Source, target: Remote, ttl_s: float, volume: str | None = Non
             )
         lease = Lease.take(target, seen, claim)
     with lease.kept(), lease.released_on_failure():
-        history = begin_history(target, lease, archive, commit)
+        history = begin_history(target, lease, saved, commit)
     lease.release(target.patience_s)
     return history.current(lease).commits[-1]

@@ -6,7 +6,7 @@ For that, the swap starts a new gc cycle: a save resumes only from packs of the 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -21,6 +21,7 @@ from snapshots.history.transaction import Transaction
 from snapshots.maintenance import retention
 from snapshots.maintenance.context import MaintenanceContext
 from snapshots.maintenance.inventory import Inventory, delete_all
+from snapshots.maintenance.thinning import thin
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +36,13 @@ class Collected:
 
 
 def to_forget(catalog: Catalog, head: Head, keep: Keep, now: datetime) -> set[str]:
-    kept = retention.reasons_with(head, catalog.commits, keep, now)
+    kept = retention.reasons_with(head, catalog, keep, now)
     return {commit.id for commit in catalog.commits} - kept.keys()
 
 
 def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     history, remote = context.history, context.history.remote
+    thinned = thin(history, lease, keep, context.check)
     inventory = Inventory.take(remote)
     # Wait for any commit whose objects were listed. The swap then decides any in doubt. Commits go
     # on while we wait for the lock: one that resumes listed packs is ahead of the swap, or fails.
@@ -51,6 +53,7 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
         lease.update(in_new_gc_cycle)
         start = lease.head
         base, chain = history.catalog(start), history.journal(start)
+    listings = history.listings(base.archived)
     forget = to_forget(base, start, keep, remote.clock.now())
     own = inventory.histories.get(history.id, [])
 
@@ -58,18 +61,21 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     pack_bytes = sum(entry.size for entry in _packs(history.root, own))
     nothing_to_prune = start.upkeep.pruned_bytes == pack_bytes
     # restic cannot tell what is unused while a snapshot lacks parts, nor we which packs a damaged
-    # journal reaches.
+    # journal or a lost listing reaches.
     prunes = not (chain.damage or any(commit.damaged_at for commit in transaction.base.commits))
-    if prunes and (forget or not nothing_to_prune):
+    prunes &= (knows_archive := len(listings) == len(base.archived))
+    if prunes and (forget or thinned or not nothing_to_prune):
         with context.session(transaction) as session:
             session.require("prune")
         transaction.deleted["data"] -= chain.packs  # no index lists them, so restic sees no use
+        transaction.deleted["data"] -= {pack for each in listings.values() for pack in each.packs}
     if forget or transaction.changes_anything:
         _adopt(context, lease, transaction, base, forget)
 
     reached = base.forgetting(forget).with_index(transaction.files("index"))
+    journal = {*start.journal, *(c.id for listing in listings.values() for c in listing.commits)}
     garbage = [
-        *_unreached(context, own, start, reached, transaction),
+        *_unreached(context, own, start, journal if knows_archive else None, reached, transaction),
         *(e for id_, entries in inventory.histories.items() if id_ != history.id for e in entries),
         *(entry for entry in inventory.probes if inventory.untouched_for(_PROBE_LIFE_S, [entry])),
     ]
@@ -86,7 +92,8 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     _record_sizes(
         context, lease, pruned=prunes and history.current(lease).snapshots == reached.snapshots
     )
-    return Collected(len(forget), sum(entry.size for entry in garbage))
+    forgotten = len(forget) + sum(each.count for each in thinned)
+    return Collected(forgotten, sum(entry.size for entry in garbage))
 
 
 def _packs(root: str, entries: list[Entry]) -> list[Entry]:
@@ -146,21 +153,25 @@ def _unreached(
     context: MaintenanceContext,
     listed: list[Entry],
     start: Head,
+    commit_ids: Set[str] | None,
     reached: Catalog,
     transaction: Transaction,
 ) -> Iterator[Entry]:
-    """The listed objects that the head does not reach.
+    """The listed objects that the head does not reach. With no `commit_ids`, all journals stay.
 
     A pack that was not listed stays even if restic deleted it: a commit under way may own it.
     """
     history = context.history
     segments = history.remote.layout.segment(history.id, "")
     journal = history.remote.layout.journal(history.id, "")
+    archive = history.remote.layout.listing(history.id, "")
+    listings = {each.name for each in reached.archived}
     for entry in listed:
         folder, _, name = entry.key.rpartition("/")
         if (
             (f"{folder}/" == segments and name not in start.catalog)
-            or (f"{folder}/" == journal and name not in start.journal)
+            or (f"{folder}/" == journal and commit_ids is not None and name not in commit_ids)
+            or (f"{folder}/" == archive and name not in listings)
             or (folder == f"{history.root}snapshots" and name not in reached.snapshots)
             or (folder == f"{history.root}index" and name not in reached.index)
             or (name in transaction.deleted["data"] and entry.key == transaction.key("data", name))

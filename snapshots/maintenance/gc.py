@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from backends.errors import RidealongError
 from snapshots.errors import Fenced, Overtaken, TimedOut
+from snapshots.history.archive import in_order
 from snapshots.history.catalog import Commit
 from snapshots.history.head import GcRequest, Head, Keep, Run
 from snapshots.history.head_edits import edit_head, existing_head, is_owned
@@ -53,9 +54,19 @@ def preview(
 ) -> tuple[Sequence[Commit], Mapping[str, str]]:
     """Return every commit, and by id the reason for keeping those that gc would keep."""
     head = existing_head(remote).head
-    commits = History.open(remote, head.history).current_catalog(head).commits
-    keep = adjust(head.upkeep.keep or Keep())
-    return commits, retention.reasons_with(head, commits, keep, remote.clock.now())
+    history, keep = History.open(remote, head.history), adjust(head.upkeep.keep or Keep())
+    catalog, now = history.current_catalog(head), remote.clock.now()
+    listings = history.listings(catalog.archived)
+    thinned = replace(catalog, archived=tuple(retention.kept_journals(catalog, keep, now)))
+    kept = retention.reasons_with(head, thinned, keep, now)
+    checkpoints = {commit.id for commit in catalog.commits}
+    for archived in thinned.archived:
+        commits = listings[archived.name].commits if archived.name in listings else ()
+        kept |= {commit.id: "recent" for commit in commits if commit.id not in checkpoints}
+    commits = tuple(in_order(catalog, listings))
+    kept = dict.fromkeys(head.lasting, retention.AWAITED) | kept
+    kept |= {pin.commit: f"pinned as {label}" for label, pin in head.pins.items() if pin.commit}
+    return commits, {commit.id: kept[commit.id] for commit in commits if commit.id in kept}
 
 
 def gc_now(

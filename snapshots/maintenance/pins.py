@@ -1,6 +1,5 @@
 """Keeping a commit under a label. The pins are in the head, where gc and checkpoints see them."""
 
-import re
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -10,19 +9,20 @@ from backends.errors import BadSettings
 from snapshots.errors import Damaged, LeaseHeld, NameTaken, NoSuchSnapshot
 from snapshots.history import rounds
 from snapshots.history.catalog import Commit
-from snapshots.history.head import Head, Pin
+from snapshots.history.head import LABEL, Head, Pin
 from snapshots.history.head_edits import edit_head, existing_head, has_older_owner, is_owned
 from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
 
-_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _MOST = 1000  # every swap writes them all
 
 
-def pin(remote: Remote, label: str, at: str | datetime | None) -> Commit:
+def pin(
+    remote: Remote, label: str, at: str | datetime | None, *, consistent: bool = False
+) -> Commit:
     """Pin a commit that is already saved. Repeating it changes nothing."""
     _require_pinnable(remote, label)
-    chosen = SavedCommits(remote).choose(at)
+    chosen = SavedCommits(remote).pick(at, consistent=consistent)
     if chosen.rescue:
         raise NoSuchSnapshot(
             f"{chosen.id} is a rescued copy, which cannot be pinned. `ridealong clone` keeps one."
@@ -97,7 +97,7 @@ def _with(head: Head, label: str, new: Pin) -> Head:
 
 
 def _require_pinnable(remote: Remote, label: str) -> None:
-    if not _LABEL.fullmatch(label):
+    if not LABEL.fullmatch(label):
         raise BadSettings(
             f"{label[:63]!r} cannot be a label. Use up to 63 letters, digits and . _ -, starting "
             "with a letter or a digit."

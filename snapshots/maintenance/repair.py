@@ -12,12 +12,13 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from snapshots.errors import Damaged
-from snapshots.history.catalog import Catalog, merge
+from snapshots.history.catalog import ArchivedJournal, Catalog, merge
 from snapshots.history.head import in_new_gc_cycle
 from snapshots.history.lease import Lease
 from snapshots.history.nodes import SnapshotFile, decode_tree
 from snapshots.history.transaction import Transaction
 from snapshots.maintenance.context import MaintenanceContext
+from snapshots.maintenance.journal_check import read_archived
 from snapshots.repository import blobs, keys
 from snapshots.repository.packs import Blob, Pack, PackWriter, read_header, read_index
 
@@ -35,6 +36,7 @@ def repair(
     catalog = history.current(lease)
     completeness = _Completeness(context, history.begin(catalog))
     verdicts = {name: completeness.snapshot(name) for name in catalog.snapshots}
+    judged = {each.name: _judged(context, catalog, each) for each in catalog.archived}
     now = history.remote.clock.now()
     with history.lock:
         context.check()
@@ -45,8 +47,29 @@ def repair(
             )
             for c in latest.commits
         )
-        history.rewrite(lease, head, replace(latest, commits=commits))
+        archived = tuple(
+            replace(verdict, count=each.count)
+            for each in latest.archived
+            if (verdict := judged.get(each.name, each))
+        )
+        history.rewrite(lease, head, replace(latest, commits=commits, archived=archived))
         return history.current(lease)
+
+
+def _judged(
+    context: MaintenanceContext, catalog: Catalog, archived: ArchivedJournal
+) -> ArchivedJournal | None:
+    """With its damage marked, since no save can mend that. None if its listing is lost."""
+    try:
+        chain = read_archived(context, catalog, archived)
+    except Damaged as error:
+        log.warning("The %d commits after %s are lost. %s", archived.count, archived.base, error)
+        return None
+    if not chain.damage:
+        return replace(archived, damaged_at=None, sound=0)
+    log.warning("The commits after %s are damaged, up to the next checkpoint.", chain.last_good.id)
+    since = archived.damaged_at or context.history.remote.clock.now()
+    return replace(archived, damaged_at=since, sound=len(chain.entries))
 
 
 def _salvage(context: MaintenanceContext, lease: Lease) -> None:

@@ -7,10 +7,11 @@ a clock that jumps ahead can empty a history.
 from collections.abc import Sequence, Set
 from datetime import UTC, datetime, timedelta
 
-from snapshots.history.catalog import Commit
+from snapshots.history.catalog import ArchivedJournal, Catalog, Commit
 from snapshots.history.head import Head, Keep
 
 PIN = timedelta(days=7)
+AWAITED = "awaited by a restore"
 _PERIODS = {"hourly": "%Y%j%H", "daily": "%Y%j", "weekly": "%G%V", "monthly": "%Y%m"}
 
 
@@ -29,14 +30,14 @@ def reasons(
     stay(consistent[-1] if consistent else None, "newest consistent")
     for commit in commits:
         if commit.id in wanted:
-            stay(commit, "awaited by a restore")
+            stay(commit, AWAITED)
         if commit.damaged_at and now - commit.damaged_at < timedelta(seconds=keep.damaged_s):
             stay(commit, "damaged")
     for pinned, pinning in pins(commits, now):
         stay(pinned, "pinned")
         stay(pinning, "holds a pin")
 
-    since = min(now, commits[-1].time) - timedelta(seconds=keep.recent_s)
+    since = _recent_since(commits, keep, now)
     for commit in sound:
         if keep.recent_s and commit.time > since:
             stay(commit, "recent")
@@ -49,12 +50,36 @@ def reasons(
     return kept
 
 
-def reasons_with(
-    head: Head, commits: Sequence[Commit], keep: Keep, now: datetime
-) -> dict[str, str]:
-    kept = reasons(commits, keep, now, {*head.lasting, head.fallback})
-    labels = {pin.commit: f"pinned as {label}" for label, pin in head.pins.items()}
-    return {commit_id: labels.get(commit_id, reason) for commit_id, reason in kept.items()}
+def _recent_since(commits: Sequence[Commit], keep: Keep, now: datetime) -> datetime:
+    return min(now, commits[-1].time) - timedelta(seconds=keep.recent_s)
+
+
+def kept_journals(catalog: Catalog, keep: Keep, now: datetime) -> list[ArchivedJournal]:
+    """The newest archived journals that are recent and fit the bound.
+
+    The bound goes by the largest recent size, or a wiped volume would lose its way back.
+    """
+    since = _recent_since(catalog.commits, keep, now)
+    recent = [each for each in catalog.archived if keep.archives and each.last > since]
+    bases = {each.base for each in recent}
+    sizes = (
+        sum(volume.data_bytes for volume in commit.volumes)
+        for commit in catalog.commits
+        if commit.time > since or commit.id in bases
+    )
+    room = max(keep.recent_bytes, keep.recent_multiple * max(sizes, default=0))
+    kept = []
+    for archived in reversed(recent):
+        if (room := room - archived.bytes) < 0:
+            break
+        kept.append(archived)
+    return kept[::-1]
+
+
+def reasons_with(head: Head, catalog: Catalog, keep: Keep, now: datetime) -> dict[str, str]:
+    """For the checkpoints, once the archive has been thinned."""
+    kept = reasons(catalog.commits, keep, now, {*head.lasting, head.fallback})
+    return {each.base: "needed by later commits" for each in catalog.archived} | kept
 
 
 def pinned_until(commits: Sequence[Commit], now: datetime) -> dict[str, datetime]:

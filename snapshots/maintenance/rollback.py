@@ -13,17 +13,17 @@ from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
 
 
-def ask(remote: Remote, at: str | datetime) -> Commit:
-    return _ask(remote, lambda archive: archive.choose(at))
+def ask(remote: Remote, at: str | datetime, *, consistent: bool = False) -> Commit:
+    return _ask(remote, lambda saved: saved.pick(at, consistent=consistent))
 
 
 def undo(remote: Remote) -> Commit:
     """Go back to what the last rollback replaced."""
 
-    def replaced(archive: SavedCommits) -> Commit:
-        for commit in archive.commits():
+    def replaced(saved: SavedCommits) -> Commit:
+        for commit in reversed(saved.in_order()):
             if commit.reverts_to and commit.pins:
-                return archive.choose(commit.pins)
+                return saved.choose(commit.pins)
         raise NoSuchSnapshot("The history has no rollback to undo. See `ridealong snapshots`.")
 
     return _ask(remote, replaced)
@@ -43,14 +43,14 @@ def cancel(remote: Remote) -> str | None:
 
 def _ask(remote: Remote, choose: Callable[[SavedCommits], Commit]) -> Commit:
     first = SavedCommits(remote)
-    target, known = choose(first), {commit.id for commit in first.commits()}
+    target, known = choose(first), {commit.id for commit in first.in_order()}
 
     def change(head: Head) -> Head:
         # Read after this head, so the swap fails if the commit has been forgotten since.
-        archive = SavedCommits(remote)
-        if any(c.reverts_to == target.id and c.id not in known for c in archive.commits()):
+        saved = SavedCommits(remote)
+        if any(c.reverts_to == target.id and c.id not in known for c in saved.in_order()):
             return head  # an earlier try landed unseen, and has already taken effect
-        _require_fit(archive.choose(target.id), next(c for c in archive.commits() if not c.rescue))
+        _require_fit(saved.choose(target.id), saved.in_order()[-1])
         return replace(head, rollback=target.id)
 
     edit_head(remote, change)

@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,13 +18,11 @@ from snapshots.history.catalog import Catalog
 from snapshots.history.head import Head, Run
 from snapshots.history.head_edits import edit_head, existing_head
 from snapshots.history.history import History
-from snapshots.history.journal import Journal
-from snapshots.history.locator import Locator
 from snapshots.history.reader import CommitReader, open_commit
 from snapshots.history.remote import Remote
-from snapshots.history.transaction import Transaction
 from snapshots.load.unpack import unpack
 from snapshots.maintenance.context import MaintenanceContext
+from snapshots.maintenance.journal_check import damage_in_archive, sound_part
 from snapshots.progress import Progress
 from snapshots.repository import keys
 from volumes.errors import shown
@@ -82,7 +79,8 @@ def verify(worker: MaintenanceContext, head: Head, depth: Depth) -> Catalog:
 
     def attempt(head: Head) -> Catalog:
         catalog, chain = history.catalog(head), history.journal(head).whole()
-        _check_journal(worker, history.begin(catalog), chain)
+        sound_part(worker, catalog, chain).whole()
+        _check_archive(worker, catalog, depth)
         known = {commit.id for commit in catalog.commits if commit.damaged_at}
         subset = (
             [f"--read-data-subset={depth.turn % depth.parts + 1}/{depth.parts}"]
@@ -100,12 +98,17 @@ def verify(worker: MaintenanceContext, head: Head, depth: Depth) -> Catalog:
     return history.reading(head, attempt)
 
 
-def _check_journal(worker: MaintenanceContext, transaction: Transaction, chain: Journal) -> None:
-    """Read the whole journal, with its packs, because restic cannot see it."""
-    for entry in chain.entries:
-        locator = Locator(transaction, worker.check)
-        locator.add_journal([entry])
-        deque(locator.opened(entry.blob_ids()), maxlen=0)
+def _check_archive(worker: MaintenanceContext, catalog: Catalog, depth: Depth) -> None:
+    history = History(worker.history.remote, worker.history.id, worker.history.keyring)
+    share = catalog.archived[depth.turn % depth.parts :: depth.parts] if depth.parts else ()
+    for archived, damage in damage_in_archive(worker, catalog, share):
+        # A busy owner thins more often than a whole verify could start over.
+        if archived in history.current_catalog(existing_head(history.remote).head).archived:
+            raise Damaged(
+                f"Some commits from {archived.first.isoformat(timespec='seconds')} to "
+                f"{archived.last.isoformat(timespec='seconds')} cannot be read, though the "
+                f"checkpoints do not need them. {str(damage).partition('. ')[0]}."
+            )
 
 
 def _try_restoring(worker: MaintenanceContext, source: CommitReader, parent: Path) -> None:

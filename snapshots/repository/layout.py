@@ -53,6 +53,9 @@ class Layout:
     def journal(self, history: str, commit: str) -> str:
         return f"{self.name}/history-{history}/journal/{commit}"
 
+    def listing(self, history: str, listing: str) -> str:
+        return f"{self.name}/history-{history}/archive/{listing}"
+
     def rescued(self, rescue: str) -> str:
         return f"{self.name}/rescued-{rescue}/"
 

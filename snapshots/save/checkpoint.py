@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from snapshots.history import nodes, reader, records
-from snapshots.history.catalog import Commit
+from snapshots.history.catalog import Commit, merge
 from snapshots.history.file_list import TOP, FileList, Folder, join
 from snapshots.history.head import Head
 from snapshots.history.history import History
@@ -146,7 +146,7 @@ def checkpoint_file_list(
     *,
     trust_packs: bool = True,
 ) -> SnapshotTrees:
-    """Make a journal commit a checkpoint. Earlier journal commits are dropped; later ones stay."""
+    """Make a journal commit a checkpoint. Earlier ones leave the journal; later ones stay."""
     with (
         resuming(history, lease, uploads or UploadLog(), undo=False) as (transaction, spare),
         PackWriter(transaction, spare, at_once=1) as writer,  # commits need the link and memory
@@ -181,8 +181,35 @@ def checkpoint_commit(
         )
 
 
+def checkpoint_archived(
+    history: History, lease: Lease, commit_id: str, check: Callable[[], None]
+) -> None:
+    """Make a commit a checkpoint in its place in the history, if it is only in the archive."""
+    with history.lock:
+        head, catalog = lease.head, history.current(lease)
+        if catalog.find(commit_id) or not (found := history.find_archived(catalog, commit_id)):
+            return
+        (archived, chain), transaction = found, history.begin(catalog)
+        source = reader.open_commit(transaction, chain, check)
+        with PackWriter(transaction, at_once=1) as writer:
+            # Every chunk is copied, since the journal's packs are indexed already or go with it.
+            checkpoint, _ = SnapshotWriter(transaction, writer, check).write(
+                source.file_list,
+                source.commit,
+                source.snapshot_trees,
+                chain.entries,
+                trust_packs=False,
+            )
+        check()
+        earlier = {archived.base, *(commit.id for commit in chain.commits)}
+        at = max(n for n, commit in enumerate(catalog.commits, 1) if commit.id in earlier)
+        commits = (*catalog.commits[:at], checkpoint, *catalog.commits[at:])
+        new = replace(merge([catalog, transaction.finish(None)]), commits=commits)
+        history.rewrite(lease, head, new.with_journal(replace(archived, count=archived.count - 1)))
+
+
 def must_stay(head: Head, earlier: list[Commit], successor: Commit | None) -> list[str]:
-    """Journal commits that must become checkpoints before a later checkpoint drops them."""
+    """Journal commits that must become checkpoints before a later checkpoint replaces them."""
     wanted = {*head.lasting, head.fallback}
     if successor is None or successor.consistency != "consistent":
         wanted.update([c.id for c in earlier if c.consistency == "consistent"][-1:])

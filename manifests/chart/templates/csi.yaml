@@ -6,6 +6,7 @@ apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: csi.ridealong.dev
+  annotations: {csi.ridealong.dev/namespace: {{ quote .Release.Namespace }}}  # for `--claim`
 spec:
   attachRequired: false  # the lease keeps a volume to one node
   podInfoOnMount: true  # for Events on the pod

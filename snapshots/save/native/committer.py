@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from snapshots.errors import Damaged
 from snapshots.history import delta, journal, local_list, reader
-from snapshots.history.catalog import Commit
+from snapshots.history.catalog import Commit, tally_after
 from snapshots.history.file_list import FileList
 from snapshots.history.history import History
 from snapshots.history.lease import Lease
@@ -219,6 +219,9 @@ class PendingCommit:
         reason: Reason,
     ) -> Commit:
         committer, history, lease = self._committer, self._history, self._lease
+        previous = committer.last_commit.commit if committer.last_commit else None
+        tally = tally_after(previous, len(cut.draft.changed), self.sink.sealed_bytes)
+        commit = replace(commit, tally=tally)
         if self._fits_journal(cut) and not find_loss() and self._append(cut, commit, edit, reason):
             committer.adopt(cut, commit)
             return commit

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from snapshots.history.catalog import Commit
+from snapshots.history.catalog import Commit, tally_after
 from snapshots.history.history import History
 from snapshots.history.lease import Lease
 from snapshots.history.rescue import Rescue
@@ -171,7 +171,8 @@ class ResticEngine:
                         disturbed=lambda: self._watcher.modified,
                     )
                 refuse_if_strict(self._settings, consistent=not captured.baseline.fuzzy)
-                commit = self._describe(captured, None)
+                tally = tally_after(newest, len(found.changed), transaction.uploaded_bytes)
+                commit = replace(self._describe(captured, None), tally=tally)
                 saved = self._baseline.entries.keys() if self._baseline else set()
                 removed = saved - captured.listing.entries.keys()
                 if loss := self.guard.loss(catalog.commits, commit, removed, lambda _: True):

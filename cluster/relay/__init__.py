@@ -1,0 +1,1 @@
+"""Running a command where the store can be reached: `--pod` and `--claim`."""
