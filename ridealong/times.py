@@ -18,7 +18,7 @@ _UNITS = {
 _SECONDS = {word: seconds for words, seconds in _UNITS.items() for word in words.split()}
 _TERM = r"(\d{1,6}(?:\.\d+)?|an? )\s*([a-z]+)(?:,? and |,| )?\s*"
 _ONE_WORD = re.compile(
-    r"now|latest|today|yesterday|(\d[\d.]*+[a-z]+)+ago"
+    r"now|latest|today|yesterday|(\d[\d.]*+[a-z]+)*ago|(\d+[smhdw])+"
     r"|\d{4}(-\d\d?-\d\d?|-?w\d\d(-?\d)?|\d{4}(?=t))(t\d.*)?"
 )
 _DAY = re.compile(r"(today|yesterday)?\s*(?:at )?(?:(\d\d?):(\d\d)(?::(\d\d))?)?")

@@ -14,6 +14,7 @@ from csi.node.image import Image
 from snapshots.progress import size
 from volumes.errors import StateBusy, shown
 
+_VOLUMES = "volumes"
 _LOCK_WAIT_S = 10.0
 _EARLY = 0.05  # of the disk: caches go, and a warning comes, this far before the limit
 _SPARE = _EARLY + 0.01  # a standby is begun only this far before it, so that it does not go at once
@@ -21,9 +22,6 @@ _SPARE = _EARLY + 0.01  # a standby is begun only this far before it, so that it
 
 class PoolFull(DiskFull):
     pass
-
-
-_VOLUMES = "volumes"
 
 
 def folder_of(pool: Path, volume_id: str) -> Path:

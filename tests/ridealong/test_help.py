@@ -27,4 +27,5 @@ def test_each_line_is_a_whole_sentence_and_each_command_is_under_one_task(
         if heading in TASKS:
             listed[heading] = (*listed.get(heading, ()), sentence[1])
     assert listed == TASKS
-    assert sorted(sum(listed.values(), ())) == sorted(c.name for c in app.registered_commands)
+    shown = [command.name for command in app.registered_commands if not command.hidden]
+    assert sorted(sum(listed.values(), ())) == sorted(shown)

@@ -134,7 +134,9 @@ NOW = datetime(2030, 1, 31, 0, 10).astimezone()
         ("2030-01-02 03:04 UTC", datetime(2030, 1, 2, 3, 4, tzinfo=UTC)),
         ("2030-01-02T03:04:05.123456789Z", datetime(2030, 1, 2, 3, 4, 5, 123456, tzinfo=UTC)),
         ("2030-01-02 04:04:00 +01:00", datetime(2030, 1, 2, 3, 4, tzinfo=UTC)),
-        ("BEEF01", "beef01"),
+        ("BEEF01", "BEEF01"),  # an id or a label, as the history decides
+        ("v1.2-before", "v1.2-before"),
+        ("20300102T0304Z", datetime(2030, 1, 2, 3, 4, tzinfo=UTC)),
     ],
 )
 def test_times_as_people_type_them(text, expected):
@@ -142,7 +144,7 @@ def test_times_as_people_type_them(text, expected):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "2h", "ago", "2 months ago", "01/02/2030", "25:00", "999999w ago"]
+    "text", ["", "2h", "ago", "2 months ago", "01/02/2030", "2030-13-01", "25:00", "999999w ago"]
 )
 def test_an_unclear_time_is_refused(text):
     with pytest.raises(BadSettings, match="2h ago"):
