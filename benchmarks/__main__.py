@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 from statistics import mean
 
-from benchmarks import churn, difference, load, paced, pauses, speed, start, strain
+from benchmarks import churn, difference, history, load, paced, pauses, speed, start, strain
 from benchmarks.chart import draw
 from benchmarks.tables import heading, row
 from tests.conftest import pytest_configure as keep_off_real_accounts
@@ -20,6 +20,7 @@ WORK = {
     "restore": "restore, the whole command",
 }
 COMMIT_CASES = ("sqlite-small", "sqlite-large", "postgresql", "extents")
+HISTORY_CASES = ("long", "bytes", "looks")
 NEED_ROOT = ("claims", "commits")
 # S3 Standard in us-east-1, in dollars a request.
 PRICES = {"put": 5e-6, "swap": 5e-6, "list": 5e-6, "get": 4e-7, "delete": 0}
@@ -214,6 +215,16 @@ def commit_costs():
         commits.extents(100_000 // options.shrink, min(60, seconds))
 
 
+def whole_history():
+    cases, rounds = options.case or HISTORY_CASES, options.rounds or 3
+    if "long" in cases:
+        history.long_history(rounds)
+    if "bytes" in cases:
+        history.busy_database(options.minutes)
+    if "looks" in cases:
+        history.looks(1_000_000 // options.shrink, rounds)
+
+
 def at_scale():
     sizes(
         (shape, speed.measure(shape, peer=False))
@@ -232,6 +243,7 @@ PARTS = {
     "strain": under_strain,
     "paced": at_one_write_a_second,
     "scale": at_scale,
+    "history": whole_history,
     "claims": volume_type,
     "commits": commit_costs,
 }
@@ -249,14 +261,16 @@ parser.add_argument(
 parser.add_argument(
     "--case",
     action="append",
-    choices=[*difference.CASES, "idle", "pgbench", *COMMIT_CASES],
-    help="for difference, claims and commits; may be repeated",
+    choices=[*difference.CASES, "idle", "pgbench", *COMMIT_CASES, *HISTORY_CASES],
+    help="for difference, history, claims and commits; may be repeated",
 )
 parser.add_argument("--rounds", type=int, help="for speed, slow, restore, start and churn")
 parser.add_argument("--slow", action="store_true", help="30 ms for restore, start and difference")
-parser.add_argument("--minutes", type=float, default=10, help="of writes, in churn and commits")
+parser.add_argument(
+    "--minutes", type=float, default=10, help="of writes, in churn, history, commits"
+)
 parser.add_argument("--megabytes", type=int, default=1000, help="of the database, in churn")
-parser.add_argument("--shrink", type=int, default=1, help="divides the large sizes, in commits")
+parser.add_argument("--shrink", type=int, default=1, help="divides the sizes, in commits, history")
 parser.add_argument("--kills", type=int, default=20, help="of the plugin, in commits")
 options = parser.parse_intermixed_args()
 if unknown := set(options.parts) - (PARTS | QUICK).keys():
