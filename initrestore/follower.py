@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from backends.errors import DiskFull, RidealongError
 from initrestore.decision import Decision, DiskState, StoreState, decide
@@ -10,7 +10,7 @@ from initrestore.findings import inspect_disk, is_ahead, newest_commit
 from initrestore.local_copy import Check, LocalCopy
 from snapshots.config import Config
 from snapshots.errors import HistoryLost
-from snapshots.history.catalog import Commit
+from snapshots.history.catalog import ArchivedJournal, Catalog, Commit
 from snapshots.history.head import Head
 from snapshots.history.history import History
 from snapshots.history.journal import Journal
@@ -34,6 +34,8 @@ class Follower:
         self._copy = copy
         self._where = remote.url(remote.layout.name)
         self.clock = remote.clock
+        # Or each poll would read a whole journal again.
+        self._find_archived = lru_cache(2)(_in_the_archive)
 
     def step(
         self, history: History, seen: Head, check: Check, *, following: bool
@@ -45,9 +47,11 @@ class Follower:
             saved = StoreState(history.id, newest_commit(history, head), head.rollback)
             decision = decide(saved, disk, self._config, self._where)
             self._refuse_unsaved(decision, history, head, saved.newest, disk, check)
-            chain = _chain_to(history, head, head.rollback, head.fallback)
+            chain = self._chain_to(history, head, head.rollback, head.fallback)
             if _names(chain.last_good, disk) != _names(saved.newest, disk):
-                chain = _chain_to(history, head)  # the decision covers only the newest's volumes
+                chain = self._chain_to(
+                    history, head
+                )  # the decision covers only the newest's volumes
             self._copy.notice_wiped(disk)
             commit, at = chain.last_good, self._copy.commit
             if decision is Decision.RESTORE:
@@ -99,13 +103,27 @@ class Follower:
                 f"{shown(filled.path)} belongs to the owner of {self._where}, and may hold "
                 f"unsaved work. {_REMEDY}"
             )
-        own = _chain_to(history, head, record.pending, record.commit)
+        own = self._chain_to(history, head, record.pending, record.commit)
         never_saved = (v.path for v in at_risk if v.name not in _names(own.last_good, disk))
         path = next(never_saved, None) or self._copy.first_unsaved(history, head, own, disk, check)
         if path:
             raise UnknownData(
                 f"{shown(path)} may be unsaved work, which a follower cannot rescue. {_REMEDY}"
             )
+
+    def _chain_to(self, history: History, head: Head, *commit_ids: str | None) -> Journal:
+        """The way to the first of these commits that the history has, or else to its newest."""
+        chain, catalog = history.journal(head), history.catalog(head)
+        for commit_id in filter(None, commit_ids):
+            if found := catalog.find(commit_id):
+                return Journal(found)
+            if commit_id in head.journal:
+                return chain.through(commit_id)
+            if archived := self._find_archived(
+                history, catalog.commits, catalog.archived, commit_id
+            ):
+                return archived
+        return chain if head.rollback else chain.whole()
 
     def _mark(self, history: History, commit: Commit, disk: DiskState, following: bool) -> None:
         record = self._state.record
@@ -134,15 +152,14 @@ def _names(commit: Commit, disk: DiskState) -> set[str]:
     return {volume.name for volume in commit.volumes} & disk.identities.keys()
 
 
-def _chain_to(history: History, head: Head, *commit_ids: str | None) -> Journal:
-    """The way to the first of these commits that the history has, or else to its newest."""
-    chain = history.journal(head)
-    for commit_id in filter(None, commit_ids):
-        if found := history.catalog(head).find(commit_id):
-            return Journal(found)
-        if commit_id in head.journal:
-            return chain.through(commit_id)
-    return chain if head.rollback else chain.whole()
+def _in_the_archive(
+    history: History,
+    checkpoints: tuple[Commit, ...],
+    journals: tuple[ArchivedJournal, ...],
+    commit_id: str,
+) -> Journal | None:
+    found = history.find_archived(Catalog(checkpoints, archived=journals), commit_id)
+    return found[1] if found else None
 
 
 class _WaitOver(Exception):

@@ -81,7 +81,7 @@ class Forwarder:
     def _trouble(self) -> str:
         unready = (pod for pod in self._target.users if not pod.serving)
         said = " ".join(f"{pod.name} is not ready: {pod.trouble}." for pod in unready)
-        return terminal.printable(said) if self._target.users else "No pod has it."
+        return said if self._target.users else "No pod has it."
 
     @contextmanager
     def remote(self) -> Iterator[Remote]:
@@ -135,13 +135,17 @@ class Forwarder:
         if given["cancel"]:
             raise BadSettings("--restart goes with --to or --undo.")
         timeout_s, pods = values.duration(given.pop("timeout"), 1), self._target.users
-        restart.require_replaceable(self._api, pods, self._target.title)
-        asking = ["rollback", *arguments(given | {"as_json": True})]
-        answer = msgspec.json.decode(b"".join(self._output(asking, variables)))
+        restart.require_replaceable(self._api, self._target)
+
+        def ask(*words: str) -> Any:
+            return msgspec.json.decode(b"".join(self._output(list(words), variables)))
+
+        history = ask("status", "--json")["history"]
+        answer = ask("rollback", *arguments(given | {"as_json": True}))
         new = [pod.name for pod in restart.restart(self._api, Clock(), pods, timeout_s)]
         self._target = self._find(replace(self._place, pod=self._place.pod and new[0]))
-        status = msgspec.json.decode(b"".join(self._output(["status", "--json"], variables)))
-        if status["rollback"] or not (status["restore"] or {"rolled_back": True})["rolled_back"]:
+        status = ask("status", "--json")
+        if status["rollback"] or status["history"] != history:
             raise RidealongError(
                 f"{new[0]} is ready, but did not roll back. See `ridealong status`."
             )

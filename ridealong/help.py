@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typer.core import TyperGroup
+from typer.core import TyperGroup, TyperOption
 
 TASKS = {
     "Protect an app": ("demo", "run", "restore", "sidecar", "flush", "follow"),
@@ -16,6 +16,13 @@ TASKS = {
 
 class CommandsByTask(TyperGroup):
     """Shows the first line of each command's docstring whole, so keep it to 59 characters."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        params = super().get_params(ctx)
+        for param in params:
+            if isinstance(param, TyperOption) and param.name == "show_completion":
+                param.help = "Print the script that does so."  # typer's own is too long
+        return params
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))

@@ -39,7 +39,7 @@ class _StderrHandler(logging.Handler):
             line = f"{level}: {printable(message)}"
         elif sys.stderr.isatty():
             label = "" if record.levelno == logging.INFO else f"{level}: "
-            line = f"{when.astimezone():%H:%M:%S} {label}{message}\n{trace}".rstrip()
+            line = f"{when.astimezone():%H:%M:%S} {label}{printable(message)}\n{trace}".rstrip()
         else:
             fields = {"time": when.isoformat(timespec="milliseconds"), "level": level}
             fields["message"] = message

@@ -50,7 +50,7 @@ def _stop_when_abandoned() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _become(claim: str, settings: Settings, stack: ExitStack) -> None:
+def _become(claim_uid: str, settings: Settings, stack: ExitStack) -> None:
     """Take on the variables that the claim's sidecar would have, if it had one."""
     from cluster.api import connect
     from cluster.claims.objects import VOLUMES, read_volume
@@ -60,9 +60,9 @@ def _become(claim: str, settings: Settings, stack: ExitStack) -> None:
 
     api = connect(None, None, os.environ, rights="")
     volumes = filter(None, map(read_volume, api.items(VOLUMES)))
-    volume = next((v for v in volumes if "/".join(v.claim) == claim and not v.is_released), None)
+    volume = next((v for v in volumes if v.claim_uid == claim_uid), None)
     if not volume:
-        raise BadSettings(f"The claim {claim} has no ridealong volume. See `kubectl describe`.")
+        raise BadSettings("That claim has no ridealong volume. See `kubectl describe pvc`.")
     home = settings.given("driver_namespace") or settings.get("controller_namespace", str)
     stores = volume_type.stores(settings, api, home)
     stack.enter_context(closing(stores.secrets))

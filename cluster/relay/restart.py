@@ -8,6 +8,7 @@ from cluster.api import Api
 from cluster.controller.names import core
 from cluster.errors import ApiError
 from cluster.pods import Pod
+from cluster.relay.target import Target
 from snapshots.errors import TimedOut
 
 log = logging.getLogger(__name__)
@@ -15,10 +16,15 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.5
 
 
-def require_replaceable(api: Api, pods: list[Pod], title: str) -> None:
-    if not pods:
-        raise BadSettings(f"No pod has the {title}. Leave out --restart, and start one.")
-    for pod in pods:
+def require_replaceable(api: Api, target: Target) -> None:
+    if not target.users:
+        raise BadSettings(f"No pod has the {target.title}. Leave out --restart, and start one.")
+    if not target.outlasts_its_pod:
+        raise BadSettings(
+            f"A new pod would start empty, and not from the history of the {target.title}. Take "
+            "the files with `ridealong export`."
+        )
+    for pod in target.users:
         if not pod.controller or pod.finished:
             raise BadSettings(
                 f"Nothing would start {pod.name} again. Leave out --restart, then delete the pod "
@@ -48,7 +54,7 @@ def restart(api: Api, clock: Clock, pods: list[Pod], timeout_s: float) -> list[P
     log.info("Deleted %s.", ", ".join(pod.name for pod in pods))
     while True:
         new = [p for p in present() if p.uid not in elders and any(map(p.replaces, pods))]
-        if sum(pod.serving for pod in new) >= len(pods):
+        if sum(pod.serving for pod in new) >= max(1, sum(not pod.leaving for pod in pods)):
             return new
         troubles = (f"{pod.name} is not ready: {pod.trouble}" for pod in new if not pod.serving)
         trouble = next(troubles, "No new pod has been made yet")

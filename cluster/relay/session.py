@@ -25,7 +25,7 @@ _SILENCE_S = 60.0
 @dataclass(frozen=True)
 class Request:
     arguments: list[str] | None  # None asks for the store itself, to read from
-    claim: str | None = None  # NAMESPACE/NAME
+    claim: str | None = None  # its UID
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -81,5 +81,5 @@ def _parse(line: bytes) -> tuple[int, str, bool]:
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         fields = json.loads(line)
         level = logging.getLevelNamesMapping()[fields["level"].upper()]
-        return level, shown(str(fields["message"])), "exit_code" in fields
+        return level, str(fields["message"]), "exit_code" in fields
     return logging.WARNING, shown(line.strip()), False

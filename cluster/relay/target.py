@@ -1,5 +1,6 @@
 """What `--pod` or `--claim` names, and the containers that know its store."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,10 +10,11 @@ from cluster.claims import names
 from cluster.controller.names import NAME as CONTROLLER
 from cluster.controller.names import core
 from cluster.errors import ApiError, ClusterDenied
-from cluster.objects import Object, mapping
+from cluster.objects import Object, entries, mapping
 from cluster.pods import Pod
 
 _USUAL_NAMESPACE = "ridealong-system"
+_OF_THE_HISTORY = re.compile(r"--(store|name|password-file|secret-dir|state-dir)(?![\w-])")
 _PROVISIONER = "volume.kubernetes.io/storage-provisioner"
 
 
@@ -52,13 +54,27 @@ class SidecarTarget:
     def model(self) -> Pod:
         return self.pod
 
+    @property
+    def outlasts_its_pod(self) -> bool:
+        """Whether a replacement would have the same name for its history."""
+        variables = {each["name"]: each for each in entries(self.pod.sidecar or {}, "env")}
+        name = variables.get("RIDEALONG_NAME", {})
+        used = [each for key, each in variables.items() if f"$({key})" in name.get("value", "")]
+        fields = {mapping(each, "valueFrom", "fieldRef").get("fieldPath") for each in (name, *used)}
+        keeps_its_name = (self.pod.controller or {}).get("kind") == "StatefulSet"
+        return not fields & {"metadata.uid", *["metadata.name"] * (not keeps_its_name)}
+
 
 @dataclass(frozen=True)
 class ClaimTarget:
     api: Api
     namespace: str
-    name: str
+    whole: Object
     driver_namespace: str | None
+
+    @property
+    def name(self) -> str:
+        return str(self.whole["metadata"]["name"])
 
     @property
     def title(self) -> str:
@@ -66,7 +82,12 @@ class ClaimTarget:
 
     @property
     def claim(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return str(self.whole["metadata"]["uid"])
+
+    @property
+    def outlasts_its_pod(self) -> bool:
+        owners = entries(self.whole["metadata"], "ownerReferences")
+        return not any(owner["kind"] == "Pod" for owner in owners)
 
     @cached_property
     def users(self) -> list[Pod]:
@@ -117,23 +138,26 @@ def of_claim(api: Api, namespace: str, name: str, driver_namespace: str | None) 
             f"The claim {name} is of the class {class_name}, which is not ridealong's. If a "
             "sidecar protects its pod, use --pod."
         )
-    return ClaimTarget(api, namespace, name, driver_namespace)
+    return ClaimTarget(api, namespace, found, driver_namespace)
 
 
 def of_pod(api: Api, namespace: str, name: str, driver_namespace: str | None) -> Target:
     """Its sidecar, or else its one claim of ours."""
-    if (pod := Pod(_get(api, namespace, "pod", name))).sidecar:
+    if sidecar := (pod := Pod(_get(api, namespace, "pod", name))).sidecar:
+        words = " ".join([*sidecar.get("command", ()), *sidecar.get("args", ())])
+        if flag := _OF_THE_HISTORY.search(words):
+            raise BadSettings(
+                f"The sidecar of {name} is given {flag[0]} as a flag, and --pod sees only its "
+                "variables. Set a variable instead, or use `kubectl exec` with the same flags."
+            )
         return SidecarTarget(pod)
-    claims = [
-        claim
-        for claim in pod.claims()
-        if _may_be_ours(_get(api, namespace, "persistentvolumeclaim", claim))
-    ]
+    listed = (_get(api, namespace, "persistentvolumeclaim", claim) for claim in pod.claims())
+    claims = {found["metadata"]["name"]: found for found in listed if _may_be_ours(found)}
     if not claims:
         raise BadSettings(f"The pod {name} has neither a ridealong sidecar nor a claim of ours.")
     if len(claims) > 1:
         raise BadSettings(f"The pod {name} has the claims {', '.join(claims)}. Use --claim.")
-    return ClaimTarget(api, namespace, claims[0], driver_namespace)
+    return ClaimTarget(api, namespace, claims.popitem()[1], driver_namespace)
 
 
 def _may_be_ours(claim: Object) -> bool:

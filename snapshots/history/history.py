@@ -301,10 +301,11 @@ class History:
             self.remote.fetch(f"{self.root}config")
             self._unchecked_since = None
 
-    def delete_later(self, unreached: Iterable[str], after_s: float) -> None:
+    def delete_later(self, unreached: Iterable[str], after_s: float | None = None) -> None:
         """Readers get that long. If this process ends first, gc deletes the objects."""
         with self._cache_lock:
-            self._doomed |= dict.fromkeys(unreached, self.remote.clock.monotonic() + after_s)
+            due_at = self.remote.clock.monotonic() + (after_s or _READERS_S)
+            self._doomed |= dict.fromkeys(unreached, due_at)
 
     def delete_replaced_entries(self) -> None:
         """Delete those of `delete_later` whose time has come."""
@@ -411,7 +412,7 @@ class History:
             if replaced := [name for name in base.journal if name not in lease.head.journal]:
                 spent = [transaction.key("data", name) for name in transaction.spent_packs]
                 spent += map(self._entry_key, replaced)
-                self.delete_later((key for key in spent if key not in archived), _READERS_S)
+                self.delete_later(key for key in spent if key not in archived)
                 with self._cache_lock:
                     for name in replaced:
                         self._entries.pop(name, None)

@@ -75,7 +75,7 @@ class View:
 
     def version(self, key: PathKey, folder: Node) -> object:
         """Equal in two views only if all that the folder holds is."""
-        return folder.tree, self._last_below.get(key)
+        return folder.tree, folder.born, self._last_below.get(key)
 
     def prefetch(self, folders: Iterable[Node]) -> None:
         with self._well_formed():

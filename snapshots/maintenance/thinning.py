@@ -38,7 +38,9 @@ def thin(
         check()
         history.rewrite(lease, head, catalog.without_journals(gone), unless_pinned)
     for name, listing in listings.items():
-        history.delete_later(history.objects_of(name, listing), _READERS_S)
+        was_just_the_journal = name == catalog.archived[-1].name
+        after_s = None if was_just_the_journal else _READERS_S
+        history.delete_later(history.objects_of(name, listing), after_s)
     return gone
 
 

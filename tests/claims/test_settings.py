@@ -36,7 +36,7 @@ def test_values_mean_the_same_however_they_are_typed():
         ("secret", "other", "Only a StorageClass"),
         ("reschedule", "true", "Only a StorageClass"),
         ("name", "team/../victim", "is not a name"),
-        ("seed-at", "last week", "neither a commit's id nor a time"),
+        ("seed-at", "last week", "neither a commit's id, nor a label, nor a time"),
         ("destroy-after", "1s", "Only a StorageClass"),
         ("before-hook", "id", "is not known"),
         ("exclude", "tmp,*a*a*b", "more than two"),

@@ -38,8 +38,9 @@ def test_a_moment_between_two_checkpoints_is_exported_cloned_and_rolled_back_to(
     assert pod.json("clone", "copy", "--at", at)["before_s"] == 0.001
     assert pod.run("cat", "table", name="copy").stdout == "2"
     assert pod.json("rollback", "--to", at) == {"rollback": commits[1], "before_s": 0.001}
+    (follower := site.pod("follower")).run("follow", "--once")
     pod.cycle()
-    assert pod.texts() == {"table": "2"}
+    assert pod.texts() == follower.texts() == {"table": "2"}
     pod.run("rollback", "--undo")
     pod.cycle()
     assert pod.texts() == {"table": "4"}

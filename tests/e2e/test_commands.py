@@ -13,7 +13,7 @@ from tests.e2e.conftest import on
 from tests.support import trees
 from tests.support.pods import PASSWORD, RIDEALONG
 
-COMMANDS = [command.name for command in app.registered_commands]
+COMMANDS = [command.name for command in app.registered_commands if not command.hidden]
 
 
 def ridealong(*arguments):

@@ -146,8 +146,9 @@ def test_a_lost_reply_to_a_swap_is_neither_a_false_fence_nor_a_lost_commit(site,
 
     assert lost.hits
     assert new.texts() == {"file": "final"}
-    folded = old.settings["engine"] == "native"
-    assert [(s["kind"], s["epoch"]) for s in new.snapshots()] == [("checkpoint", 1)] * (3 - folded)
+    flushed = "journal" if old.settings["engine"] == "native" else "checkpoint"
+    kinds = "checkpoint", flushed, "checkpoint"
+    assert [(s["kind"], s["epoch"]) for s in new.snapshots()] == [(kind, 1) for kind in kinds]
 
 
 @on("minio")

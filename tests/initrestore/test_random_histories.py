@@ -82,7 +82,7 @@ class Life:
         collect(context, self.owner.lease, Keep(0, 0, 0, 0))
 
     def rollback(self):
-        commits = [c.id for c in SavedCommits(self.remote).in_history if c.id in self.saved]
+        commits = [c.id for c in SavedCommits(self.remote).commits() if c.id in self.saved]
         target = self.chance.choice(commits)
         self.owner.lease.update(lambda head: replace(head, rollback=target))
         self.newest = self.saved[target]

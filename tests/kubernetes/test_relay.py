@@ -6,13 +6,14 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from backends.errors import BadSettings
 from cluster.errors import ApiError, ClusterUnavailable
 from cluster.pods import Pod
-from cluster.relay import connection, target
+from cluster.relay import connection, restart, target
 from ridealong import forwarding
 from ridealong.cli import invoke
 from snapshots.errors import NoSuchSnapshot
@@ -143,6 +144,37 @@ def test_a_pod_of_our_own_has_the_credentials_and_name_but_no_data_or_labels():
     assert [volume["name"] for volume in pod["spec"]["volumes"]] == ["secret", "ridealong-scratch"]
     assert (container["image"], container["env"]) == ("ours", [{"name": "POD", "value": "app-0"}])
     assert "app" not in pod["metadata"]["labels"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "lasts"),
+    [
+        ("StatefulSet", "name", True),
+        ("StatefulSet", "uid", False),
+        ("ReplicaSet", "name", False),
+        ("ReplicaSet", "namespace", True),
+    ],
+)
+def test_a_restart_is_refused_if_the_new_pod_would_have_another_history(kind, field, lasts):
+    pod = pod_object()
+    pod["metadata"]["ownerReferences"] = [{"kind": kind, "controller": True}]
+    [variable] = env = pod["spec"]["containers"][1]["env"]
+    variable["valueFrom"]["fieldRef"]["fieldPath"] = f"metadata.{field}"
+    env.append({"name": "RIDEALONG_NAME", "value": "shop/$(POD)"})
+    assert target.SidecarTarget(Pod(pod)).outlasts_its_pod == lasts
+
+    ephemeral = {"metadata": {"name": "app-0-data", "ownerReferences": [{"kind": "Pod"}]}}
+    api = SimpleNamespace(items=lambda path: [pod])
+    pod["spec"]["volumes"][0] = {"name": "data", "ephemeral": {}}
+    with pytest.raises(BadSettings, match="would start empty"):
+        restart.require_replaceable(api, target.ClaimTarget(api, "shop", ephemeral, None))
+
+
+def test_a_sidecar_whose_name_is_a_flag_is_not_taken_for_another():
+    pod = pod_object()
+    pod["spec"]["containers"][1]["args"] = ["--store-timeout=5s", "--name=other"]
+    with pytest.raises(BadSettings, match="given --name as a flag"):
+        target.of_pod(SimpleNamespace(get=lambda path: pod), "shop", "app-0", None)
 
 
 def test_kubectl_gets_candidates_and_then_a_directive():

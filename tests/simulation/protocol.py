@@ -14,13 +14,15 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from backends.errors import RidealongError, StoreUnavailable
 from snapshots.errors import Damaged, Fenced, NotConsistent, Overtaken
 from snapshots.history import delta, journal, reader, records
 from snapshots.history import head as head_format
 from snapshots.history.catalog import Catalog, Commit
 from snapshots.history.file_list import Draft, FileList
-from snapshots.history.head import Keep
+from snapshots.history.head import Keep, MaintenanceState
 from snapshots.history.history import History
 from snapshots.history.lease import Lease, wait_left_s
 from snapshots.history.remote import Remote
@@ -164,6 +166,8 @@ def span_onto(tree, previous, history, lease, uploads, lasting, failure):
 
 
 class Simulation:
+    KEEP = Keep(recent_s=0)  # an archive would put off the deletes that the rules guard against
+
     def __init__(self, seed, folder, store_type=MemoryStore):
         self.world = world = World(seed, store_type)
         self.acknowledged, self.commits, self.epoch = set(), 0, 0
@@ -173,12 +177,18 @@ class Simulation:
         lease = Lease.take(self._plain, None, claim("first"))
         history = History(self._plain, lease.head.history, KEYRING)
         self.acknowledged.add(commit_onto(FileList(), None, history, lease, UploadLog())[0])
-        lease.release(0)
+        lease.release(0, lambda head: replace(head, upkeep=MaintenanceState(self.KEEP)))
         self._newest, self._reach = lease.head.commit.id, None
         world.after_write = self._check
         for number in range(3):
             world.add(f"owner-{number}", self._own)
         world.add("gc", self._collect_alone)
+
+    def policy(self):
+        return Keep(0, 0, 0, 0)
+
+    def after_a_checkpoint(self, history, lease):
+        pass
 
     def run(self):
         self.world.run()
@@ -219,13 +229,14 @@ class Simulation:
                     tree, tip = found.file_list, found.commit.id
                 step = chance.choices(list(STEPS), STEPS.values())[0]
                 if step == "gc":
-                    collect(Pruner(history), lease, Keep(0, 0, 0, 0))
+                    collect(Pruner(history), lease, self.policy())
                 elif step == "stock prune":
                     self._prune_between_saves(lease)
                 elif step == "fold" and tip in lease.head.journal:
                     checkpoint.checkpoint_file_list(
                         history, lease, tree, history.newest(lease), None, nothing
                     )
+                    self.after_a_checkpoint(history, lease)
                     actor.sleep(601)
                     history.delete_replaced_entries()
                 else:
@@ -273,7 +284,7 @@ class Simulation:
                 actor.sleep(1)
                 if lease := Lease.borrow(remote, remote.read_head()):
                     history = History(remote, lease.head.history, KEYRING)
-                    collect(Pruner(history), lease, Keep(0, 0, 0, 0))
+                    collect(Pruner(history), lease, self.policy())
 
     def _check(self, key, actor):
         assert actor.name != "follower", "a follower wrote to the store"

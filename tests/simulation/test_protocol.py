@@ -5,12 +5,14 @@ import random
 import secrets
 
 import pytest
+from msgspec.structs import replace
 
-from snapshots.history import resume, rounds
+from snapshots.history import archive, resume, rounds
 from snapshots.history.journal import Journal
-from snapshots.maintenance import collect
+from snapshots.maintenance import collect, retention, thinning
 from snapshots.maintenance.inventory import Inventory
 from snapshots.repository import crypto, keys
+from tests.simulation.archive import ArchiveSimulation
 from tests.simulation.groups import GroupSimulation
 from tests.simulation.protocol import KEYRING, THREADED, InlinePool, Simulation
 from tests.support.memory import MemoryStore
@@ -99,6 +101,32 @@ def test_it_fails_without_each_rule_for_the_journals_packs(
     with pytest.raises(AssertionError, match=r"not restorable|found damage"):
         for seed in range(5000):
             simulate(seed)
+
+
+def test_the_archive_and_its_pins_outlast_thinning_gc_and_takeovers(simulate):
+    runs = [simulate(seed, kind=ArchiveSimulation) for seed in range(SCHEDULES // 4)]
+    assert sum(run.read_archived for run in runs) > len(runs)
+    assert sum(run.pinned for run in runs) > len(runs) / 10
+
+
+@pytest.mark.parametrize(
+    ("owner", "part", "stand_in"),
+    [
+        (thinning, "checkpoint_archived", lambda *_: None),
+        (
+            retention,
+            "reasons_with",
+            lambda h, c, *rest: retention.reasons(c.commits, *rest, h.lasting),
+        ),
+        (archive, "decode", lambda *args, decode=archive.decode: replace(decode(*args), packs=())),
+    ],
+    ids=["pins become checkpoints", "gc keeps the base", "gc keeps the packs"],
+)
+def test_the_archive_fails_without_each_of_its_rules(simulate, monkeypatch, owner, part, stand_in):
+    monkeypatch.setattr(owner, part, stand_in)
+    with pytest.raises(AssertionError, match=r"not restorable|was lost"):
+        for seed in range(5000):
+            simulate(seed, kind=ArchiveSimulation)
 
 
 def test_a_pods_volumes_come_back_from_one_instant_with_every_flush(simulate):

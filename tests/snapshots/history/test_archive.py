@@ -15,7 +15,7 @@ from snapshots.history import head as head_format
 from snapshots.history.head import Keep
 from snapshots.history.history import History
 from snapshots.load.commits import SavedCommits
-from snapshots.maintenance import gc, pins, thinning
+from snapshots.maintenance import gc, pins
 from snapshots.maintenance.repair import repair
 from snapshots.maintenance.thinning import thin
 from snapshots.maintenance.verify import Depth, verify
@@ -204,13 +204,16 @@ def test_a_pin_that_arrives_during_the_thinning_is_not_lost(node, monkeypatch):
     assert content(node, "late") == node.held[made[1].id]
 
 
-def test_a_reader_whose_commit_is_thinned_is_told_so(node, monkeypatch):
-    monkeypatch.setattr(thinning, "_READERS_S", -1)
-    made, saved = stretch(node), SavedCommits(node.remote)
-    chosen = saved.choose(made[1].id)
-    thinned(node, NOTHING)
+def test_a_reader_of_the_last_journal_gets_ten_minutes_and_is_then_told_that_it_is_gone(node):
+    made, early, late = stretch(node), SavedCommits(node.remote), SavedCommits(node.remote)
+    chosen = late.choose(made[1].id)
+    thin(node.history, node.lease, NOTHING, lambda: None)
+    node.remote.clock.advance(590)
+    node.history.delete_replaced_entries()
+    assert early.read(chosen, lambda source: source.commit) == chosen
+    let_readers_finish(node)
     with pytest.raises(NoSuchSnapshot, match="forgotten meanwhile"):
-        saved.read(chosen, lambda source: None)
+        late.read(chosen, lambda source: None)
 
 
 def save_everything(node):

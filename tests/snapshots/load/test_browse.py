@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import shutil
 import stat
 from itertools import pairwise
 
@@ -103,6 +104,25 @@ def test_every_commit_shows_what_the_folder_held(tmp_path, seed, monkeypatch):
                     assert (change.kind, key in new) == ("modified", True)
 
     saved.reading(look)
+
+
+def test_a_folder_that_was_removed_and_made_again_has_lost_its_files(tmp_path):
+    node = Node(memory_remote(), tmp_path / "node")
+    trees.write(node.folder, {"other": "x", "more": "y", "most": "z"})
+    node.save()
+    trees.write(node.folder, {"d/f": "lost"})
+    full = node.save()
+    shutil.rmtree(node.folder / "d")
+    node.save()
+    (node.folder / "d").mkdir()
+    commits = full, node.save()
+    node.close()
+
+    def compare(locate):
+        return list(browse.differences(*(browse.view_of(locate, c, b"") for c in commits), b""))
+
+    assert node.lease.head.journal[::2] == tuple(commit.id for commit in commits)
+    assert SavedCommits(node.remote).reading(compare) == [(b"data/d/f", "removed")]
 
 
 def test_a_look_fetches_only_what_it_shows(tmp_path, monkeypatch):

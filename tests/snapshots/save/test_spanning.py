@@ -17,7 +17,7 @@ from sidecar.audit import Audit
 from snapshots.errors import Damaged, NotConsistent
 from snapshots.history import head as head_format
 from snapshots.history import history as history_module
-from snapshots.history.head import Keep, in_new_gc_cycle
+from snapshots.history.head import Keep, MaintenanceState, in_new_gc_cycle
 from snapshots.history.history import History
 from snapshots.maintenance.repair import repair
 from snapshots.maintenance.verify import Depth, verify
@@ -121,6 +121,7 @@ def test_it_is_a_checkpoint_for(node, monkeypatch, why):
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_checkpoint_indexes_live_packs_and_deletes_those_that_it_copies(node, restarted):
+    node.lease.update(lambda head: replace(head, upkeep=MaintenanceState(Keep(recent_s=0))))
     live, dead = span(node, SIZE // 2), span(node)
     edit(node, PACK // 4, EDIT + PACK // 2)  # leaves a chunk or two of the first pack
     node.save()
