@@ -36,7 +36,7 @@ class Counters:
         self._pauses = Histogram(
             "ridealong_pause_duration_seconds",
             "Time that a cut held the app still.",
-            buckets=(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1),
+            buckets=(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30),
             registry=registry,
         )
         for label in ("consistent", "fuzzy"):
