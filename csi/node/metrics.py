@@ -36,6 +36,9 @@ class NodeMetrics(Collector):
                 )
         yield from merged.values()
         yield from _of_standbys(report)
+        info = GaugeMetricFamily("ridealong_node_info", "This plugin's node.", labels=["node"])
+        info.add_metric([report.node], 1)
+        yield info
         pool = report.pool
         for name, meaning, value in (
             ("room_bytes", "Free on the disk, beyond what is kept free.", pool.room_bytes),
