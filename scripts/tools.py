@@ -38,6 +38,13 @@ KNOWN = {
         (2, 34),
         debian=("promtool", "prometheus"),
     ),
+    "prometheus": Tool(
+        "prometheus",
+        "--version",
+        r"prometheus, version (\d+)\.(\d+)",
+        (2, 34),
+        debian=("prometheus",),  # conda-forge's does not tell its version
+    ),
     "litestream": Tool("litestream", "version", r"(\d+)\.(\d+)\.(\d+)", (0, 5)),
     "redis-server": Tool("redis-server", "--version", r"v=(\d+)\.(\d+)", (7, 0)),
     "pg_amcheck": Tool("postgresql", "--version", r"PostgreSQL\) (\d+)", (14,)),
