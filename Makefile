@@ -39,12 +39,12 @@ test:
 
 root-test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio git mkfs.xfs mkfs.ext4
+	@.venv/bin/python scripts/tools.py restic minio git mkfs.xfs mkfs.ext4 prometheus
 	$(RUN) pytest -n 2 -o norecursedirs= tests/root $(ARGS)
 
 cluster-test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic helm
+	@.venv/bin/python scripts/tools.py restic helm gitea
 	.venv/bin/python -m tests.cluster.harness test $(ARGS)
 
 cluster-bench:

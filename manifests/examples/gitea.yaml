@@ -1,4 +1,6 @@
+# Run on the test cluster with a real Gitea 1.25 over HTTP; not with the image below, or over SSH.
 # Gitea with SQLite: repositories, database and settings all follow the pod.
+# Its first visitor gets the installer and becomes the administrator, so visit before you expose it.
 # It is protected only once injected:
 #   ridealong inject gitea.yaml --image IMAGE | kubectl apply -f -
 apiVersion: v1
@@ -33,7 +35,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: gitea
-          image: gitea/gitea:1.24-rootless
+          image: gitea/gitea:1.25-rootless
           env:
             - {name: GITEA__database__DB_TYPE, value: sqlite3}
           readinessProbe:

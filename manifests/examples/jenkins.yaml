@@ -1,3 +1,4 @@
+# Never run: an API server has only accepted it in a dry run, before and after injection.
 # A Jenkins controller. What it can build or unpack again is left out.
 # It is protected only once injected:
 #   ridealong inject jenkins.yaml --image IMAGE | kubectl apply -f -

@@ -1,3 +1,4 @@
+# Run on the test cluster with Debian's PostgreSQL 15 as user 1000, not with the image below.
 # PostgreSQL for tests and previews. Its password is in the Secret named postgresql.
 # It is protected only once injected:
 #   ridealong inject postgresql.yaml --image IMAGE | kubectl apply -f -

@@ -1,3 +1,4 @@
+# Run on the test cluster with Debian's Redis 7.0, not with the image below.
 # Redis with its append-only file on. Without that, writes would be in memory alone.
 # It is protected only once injected:
 #   ridealong inject redis.yaml --image IMAGE | kubectl apply -f -

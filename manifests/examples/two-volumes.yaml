@@ -1,3 +1,4 @@
+# Run on the test cluster with Debian's shell, not with the image below.
 # Files and their index on two volumes, which are saved and restored as one.
 # It is protected only once injected:
 #   ridealong inject two-volumes.yaml --image IMAGE | kubectl apply -f -
