@@ -15,7 +15,7 @@ from snapshots.history.journal import Journal
 from snapshots.maintenance.thinning import thin
 from tests.simulation.protocol import KEYRING, Simulation, nothing, remote_of
 
-POLICIES = Keep(0, 0, 0, 0), Keep(10**6, 0, 0, 0), Keep(10**6, 0, 0, 0, 0, 0, 0, 0, 2500)
+POLICIES = Keep(0, 0, 0, 0), Keep(1, 0, 0, 0), Keep(300, 0, 0, 0), Keep(recent_multiple=0, recent_bytes=2500)
 
 
 class ArchiveSimulation(Simulation):
@@ -47,9 +47,9 @@ class ArchiveSimulation(Simulation):
             chosen = self.world.chance.choice(archived)
             return replace(head, pins=head.pins | {chosen.id: Pin(chosen.id, chosen.time)})
 
-        for _ in range(12):
+        for _ in range(30):
             with suppress(RidealongError):
-                actor.sleep(self.world.chance.choice([0.1, 5, 300]))
+                actor.sleep(self.world.chance.choice([0.1, 1, 5, 100]))
                 self.pinned = len(edit_head(remote, pin).pins)
 
     def _check_restorable(self):

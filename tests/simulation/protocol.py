@@ -148,7 +148,7 @@ def span_onto(tree, previous, history, lease, uploads, lasting, failure):
     draft, commit, data = drafted(tree, history, lease, lasting)
     with (
         spanning(history, lease, uploads) as (transaction, spare),
-        PackWriter(transaction, spare, hold=10) as writer,
+        PackWriter(transaction, spare, hold=100) as writer,
     ):
         resumed = spare.use("data", data[-1][0].hex())
         for blob_id, sealed, plain in data:

@@ -30,6 +30,9 @@ def simulate(monkeypatch, tmp_path):
         entropy = random.Random(seed)  # ids and nonces too, so that a failure can be replayed
         monkeypatch.setattr(secrets, "token_hex", lambda size: entropy.randbytes(size).hex())
         monkeypatch.setattr(crypto, "urandom", entropy.randbytes)
+        # With no archive it is one more read, which only makes the rare races rarer.
+        thin = thinning.thin if kind is ArchiveSimulation else lambda *_: []
+        monkeypatch.setattr(collect, "thin", thin)
         simulation = kind(seed, tmp_path, *arguments)
         try:
             (how or kind.run)(simulation)
@@ -104,7 +107,7 @@ def test_it_fails_without_each_rule_for_the_journals_packs(
 
 
 def test_the_archive_and_its_pins_outlast_thinning_gc_and_takeovers(simulate):
-    runs = [simulate(seed, kind=ArchiveSimulation) for seed in range(SCHEDULES // 4)]
+    runs = [simulate(seed, kind=ArchiveSimulation) for seed in range(SCHEDULES)]
     assert sum(run.read_archived for run in runs) > len(runs)
     assert sum(run.pinned for run in runs) > len(runs) / 10
 
