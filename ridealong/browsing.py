@@ -170,12 +170,13 @@ def cat(remote: Remote, path: str, at: When, *, consistent: bool) -> None:
 
 def diff(remote: Remote, old: When, new: When, path: str, *, as_json: bool) -> None:
     saved = SavedCommits(remote)
-    before, after = old and saved.pick(old), saved.pick(new)
+    before, after = old and saved.choose(old), saved.choose(new)
     if not before:
         history = saved.around(after.time, after.time)
         before = [None, *history][history.index(after)]
     key = (paths := Paths(*filter(None, (before, after)))).key(path)
     found: list[tuple[bytes, str]] = []
+    log.info("From %s to %s.", before.id if before else "nothing", after.id)
 
     def compare(locate: Locate) -> None:
         newer, older = browse.view_of(locate, after, key), None

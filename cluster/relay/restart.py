@@ -19,17 +19,18 @@ _POLL_S = 0.5
 def require_replaceable(api: Api, target: Target) -> None:
     if not target.users:
         raise BadSettings(f"No pod has the {target.title}. Leave out --restart, and start one.")
-    if not target.outlasts_its_pod:
-        raise BadSettings(
-            f"A new pod would start empty, and not from the history of the {target.title}. Take "
-            "the files with `ridealong export`."
-        )
     for pod in target.users:
         if not pod.controller or pod.finished:
             raise BadSettings(
                 f"Nothing would start {pod.name} again. Leave out --restart, then delete the pod "
                 "and create it anew."
             )
+    if not target.outlasts_its_pod:
+        raise BadSettings(
+            f"A new pod would start empty, and not from the history of the {target.title}. Take "
+            "the files with `ridealong export`."
+        )
+    for pod in target.users:
         _delete(api, pod, dryRun=["All"])  # so that a missing right changes nothing
 
 
