@@ -222,7 +222,7 @@ def whole_history():
     if "bytes" in cases:
         history.busy_database(options.minutes)
     if "looks" in cases:
-        history.looks(1_000_000 // options.shrink, rounds)
+        history.looks(1_000_000 // options.shrink)
 
 
 def at_scale():

@@ -137,15 +137,17 @@ def _reach_s(commits):
 def _cost(command, env):
     """Its time, and the most memory that it had."""
     began = time.perf_counter()
-    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0, command
     return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
-def looks(files, rounds):
-    heading(f"In {files:,} files", "Time", "Peak memory", "restic", "restic's memory")
+def looks(files):
+    heading(f"In {files:,} files", "Longest", "Peak memory", "restic", "restic's memory")
     with site_on_minio() as site:
         pod = site.pod("pod")
         first = data.tree(pod.data, files)
@@ -158,13 +160,17 @@ def looks(files, rounds):
         repository = f"s3:{site.env['AWS_ENDPOINT_URL']}/{where}history-{site.head()['history']}"
         restic = ["restic", "--repo", f"{repository}/restic", "--no-lock", "--no-cache", "--quiet"]
         env = pod.environment() | {"RESTIC_PASSWORD": PASSWORD}
+        # The time depends on how far into the index the file is, so sample it from end to end.
+        folders = sorted(pod.data.glob("*/*"))
+        folders = [first.parent, last, *random.Random(1).sample(folders, 10)]
+        samples = [next(folder.iterdir()) for folder in folders]
         for title, ours, theirs in (
-            ("`ls` of one folder", ["ls", first.parent], ["ls", "latest", first.parent]),
-            ("`cat` of the file saved first", ["cat", first], ["dump", "latest", first]),
-            ("`diff` of one change", ["diff"], ["diff", old["restic_id"], new["restic_id"]]),
+            ("`ls` of one folder", [["ls", f] for f in folders], ["ls", "latest", first.parent]),
+            ("`cat` of one file", [["cat", f] for f in samples], ["dump", "latest", first]),
+            ("`diff` of one change", [["diff"]], ["diff", old["restic_id"], new["restic_id"]]),
         ):
             cells = []
-            for command in ([*site.program, *ours], [*restic, *theirs]):
-                taken, memory = zip(*(_cost(command, env) for _ in range(rounds)), strict=True)
-                cells += f"{median(taken):.2f} s", f"{max(memory):.0f} MiB"
+            for commands in ([[*site.program, *words] for words in ours], [[*restic, *theirs]]):
+                taken, memory = zip(*(_cost(command, env) for command in commands), strict=True)
+                cells += f"{max(taken):.2f} s", f"{max(memory):.0f} MiB"
             row(title, *cells)

@@ -6,6 +6,7 @@ file is parsed once into packed rows, which go to a temporary file once they are
 
 import struct
 import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
@@ -28,7 +29,7 @@ MoreFiles = Callable[[], dict[str, int]]
 
 
 class PackIndex:
-    """For one thread. Without a `scratch` folder, the rows stay in memory.
+    """Threads may share `find`. Without a `scratch` folder, the rows stay in memory.
 
     With `more_files`, an index file that cannot be read is passed over, and those that the catalog
     lacks are tried last. That finds the blobs after a stock prune has replaced the index.
@@ -49,6 +50,7 @@ class PackIndex:
         )
         self._parts: dict[Kind, list[tuple[int, int]]] = {"data": [], "tree": []}
         self._step = 1
+        self._lock = threading.Lock()
         self.packs: list[str] = []
         self.damage: Damaged | None = None  # of the first file that was passed over
 
@@ -67,12 +69,13 @@ class PackIndex:
     def find(self, kind: Kind, wanted: Set[bytes]) -> dict[bytes, bytes]:
         """The PLACE of each blob that the index has. A newer file takes precedence."""
         found: dict[bytes, bytes] = {}
-        for rows in self._each_part(kind) if wanted else ():
-            for blob_id, place in _ROW.iter_unpack(rows):
-                if blob_id in wanted and blob_id not in found:
-                    found[blob_id] = place
-            if len(found) == len(wanted):
-                break
+        with self._lock:
+            for rows in self._each_part(kind) if wanted else ():
+                for blob_id, place in _ROW.iter_unpack(rows):
+                    if blob_id in wanted and blob_id not in found:
+                        found[blob_id] = place
+                if len(found) == len(wanted):
+                    break
         return found
 
     def _each_part(self, kind: Kind) -> Iterator[bytes]:

@@ -10,7 +10,10 @@ from snapshots.history.catalog import Commit
 from snapshots.load.browse import Kind, differences, view_of
 from snapshots.load.commits import Locate, SavedCommits
 from snapshots.load.view import View, is_within
+from volumes.host.pools import thread_pool
 from volumes.volume import PathKey
+
+_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,34 @@ def _changes(
         (previous, commit_id): [t for t in touches if is_within(t[0], key) or is_within(key, t[0])]
         for previous, commit_id, touches in saved.touches()
     }
-    view = view_of(locate, steps[0], key) if steps[0] else None
-    exists = has_it(view)
+    compared = {
+        commit.id: commit
+        for previous, later in pairwise(steps)
+        if later and not (previous and (previous.id, later.id) in known)
+        for commit in (previous, later)
+        if commit and commit.kind == "checkpoint"
+    }
+
+    def opened(commit: Commit) -> View:
+        has_it(view := view_of(locate, commit, key))
+        return view
+
+    with thread_pool(_AT_ONCE) as pool:  # each takes a request for every folder on the way
+        ready = dict(zip(compared, pool.map(opened, compared.values()), strict=True))
+
+    def take(commit: Commit | None) -> View | None:
+        return (ready.pop(commit.id, None) or opened(commit)) if commit else None
+
+    exists = has_it(view := take(steps[0]))
     for previous, commit in pairwise(steps):
         assert commit
         existed = exists
         if previous and (touches := known.get((previous.id, commit.id))) is not None:
             changed, exists, view = *_effect(touches, key, existed=existed), None
         else:
-            before = view or (view_of(locate, previous, key) if previous else None)
-            view = view_of(locate, commit, key)
-            changed = any(differences(before, view, key))
-            exists = has_it(view) if changed else existed
+            before, view = view or take(previous), take(commit)
+            assert view
+            changed, exists = any(differences(before, view, key)), has_it(view)
         if changed:
             kind: Kind = "modified" if existed == exists else "added" if exists else "removed"
             yield commit.id, PathChange(kind, previous.id if previous else None)

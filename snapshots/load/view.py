@@ -51,6 +51,7 @@ class View:
         self._stored = stored
         self._trees = Locator(stored.transaction, lambda: None, stored.index, "tree")
         self._fetched: dict[bytes, bytes] = {}
+        self._found: dict[PathKey, Node | None] = {}
         self._changes: defaultdict[PathKey, list[tuple[int, bytes, Change]]] = defaultdict(list)
         self._last_below: dict[PathKey, str] = {}  # the last commit that changed anything there
         number = 0
@@ -117,6 +118,11 @@ class View:
         return found
 
     def find(self, key: PathKey) -> Node | None:
+        if key not in self._found:
+            self._found[key] = self._descend(key)
+        return self._found[key]
+
+    def _descend(self, key: PathKey) -> Node | None:
         volume, *names = key.split(b"/")
         node, above = self.volumes().get(volume), volume
         for name in names:

@@ -89,9 +89,8 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
         *(transaction.key("index", name) for name in base.index.keys() - reached.index),
     }
     delete_all(remote, sorted(dropped.union(entry.key for entry in garbage)), context.check)
-    _record_sizes(
-        context, lease, pruned=prunes and history.current(lease).snapshots == reached.snapshots
-    )
+    pruned = prunes and history.current(lease).snapshots == reached.snapshots
+    _record_sizes(context, lease, set(own).difference(garbage), pruned=pruned)
     forgotten = len(forget) + sum(each.count for each in thinned)
     return Collected(forgotten, sum(entry.size for entry in garbage))
 
@@ -179,9 +178,14 @@ def _unreached(
             yield entry
 
 
-def _record_sizes(context: MaintenanceContext, lease: Lease, *, pruned: bool) -> None:
+def _record_sizes(
+    context: MaintenanceContext, lease: Lease, spared: Set[Entry], *, pruned: bool
+) -> None:
+    """The journals' objects are many, and gc adds none, so they are not listed again."""
     history, remote = context.history, context.history.remote
-    left = list(remote.patient.list(remote.layout.history(history.id)))
+    folders = history.root, remote.layout.segment(history.id, "")
+    left = [entry for folder in folders for entry in remote.patient.list(folder)]
+    left += (entry for entry in spared if not entry.key.startswith(folders))
     packs = sum(entry.size for entry in _packs(history.root, left)) if pruned else None
     context.check()
     lease.update(

@@ -15,7 +15,12 @@ from snapshots.history.journal import Journal
 from snapshots.maintenance.thinning import thin
 from tests.simulation.protocol import KEYRING, Simulation, nothing, remote_of
 
-POLICIES = Keep(0, 0, 0, 0), Keep(1, 0, 0, 0), Keep(300, 0, 0, 0), Keep(recent_multiple=0, recent_bytes=2500)
+POLICIES = (
+    Keep(0, 0, 0, 0),
+    Keep(1, 0, 0, 0),
+    Keep(300, 0, 0, 0),
+    Keep(recent_multiple=0, recent_bytes=2500),
+)
 
 
 class ArchiveSimulation(Simulation):
