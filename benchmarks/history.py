@@ -1,7 +1,6 @@
 """A history of every commit: what it slows, what it stores, and how fast one can look into it."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -24,6 +23,13 @@ from tests.support.node import Node
 from tests.support.pods import PASSWORD
 
 COMMITS, PER_CHECKPOINT = 7200, 300
+# A child's peak memory starts at its parent's, so the parent must be small.
+MEASURE = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 
 
 class Hurried(Clock):
@@ -136,14 +142,9 @@ def _reach_s(commits):
 
 def _cost(command, env):
     """Its time, and the most memory that it had."""
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, command
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+    done = subprocess.run([sys.executable, "-Sc", MEASURE, *command], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return tuple(map(float, done.stdout.split()))
 
 
 def looks(files):
