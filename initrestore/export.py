@@ -15,6 +15,7 @@ from snapshots.history.file_list import TOP, FileList, join
 from snapshots.history.reader import CommitReader
 from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
+from snapshots.load.picking import pick
 from snapshots.load.unpack import unpack
 from snapshots.progress import Progress
 from volumes.errors import shown
@@ -75,7 +76,7 @@ def export(
     if existed and not (folder.is_dir() and target.is_empty_even_if_locked(Excludes())):
         raise BadSettings(f"{shown(folder)} is not an empty folder. Export to a new one.")
     saved_commits = SavedCommits(remote)
-    commit = saved_commits.pick(at, consistent=consistent)
+    commit = pick(saved_commits, at, consistent=consistent)
     folder.mkdir(parents=True, exist_ok=True)
     several = len(commit.volumes) > 1
 

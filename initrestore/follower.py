@@ -158,7 +158,7 @@ def _in_the_archive(
     journals: tuple[ArchivedJournal, ...],
     commit_id: str,
 ) -> Journal | None:
-    found = history.find_archived(Catalog(checkpoints, archived=journals), commit_id)
+    found = history.archive.find(Catalog(checkpoints, archived=journals), commit_id)
     return found[1] if found else None
 
 

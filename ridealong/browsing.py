@@ -18,6 +18,7 @@ from snapshots.load import browse
 from snapshots.load.browse import Paths
 from snapshots.load.commits import Locate, SavedCommits
 from snapshots.load.path_history import PathChange, path_history
+from snapshots.load.picking import pick
 from snapshots.maintenance import retention
 from snapshots.progress import size
 from volumes.errors import shown
@@ -118,7 +119,7 @@ def _commit_row(
 
 def ls(remote: Remote, path: str, at: When, *, consistent: bool, as_json: bool) -> None:
     saved = SavedCommits(remote)
-    commit = saved.pick(at, consistent=consistent)
+    commit = pick(saved, at, consistent=consistent)
     key = (paths := Paths(commit)).key(path)
     found = saved.reading(lambda locate: browse.list_folder(locate, commit, key))
     if as_json:
@@ -154,7 +155,7 @@ def _entry_row(path: bytes, record: bytes) -> tuple[str, ...]:
 
 def cat(remote: Remote, path: str, at: When, *, consistent: bool) -> None:
     saved, written = SavedCommits(remote), 0
-    commit = saved.pick(at, consistent=consistent)
+    commit = pick(saved, at, consistent=consistent)
     key = Paths(commit).key(path)
 
     def write(locate: Locate) -> None:

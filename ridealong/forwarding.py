@@ -15,7 +15,6 @@ from backends.clock import Clock
 from backends.errors import BadSettings, RidealongError
 from backends.url import parse_store_url
 from cluster.api import connect
-from cluster.controller.names import core
 from cluster.relay import connection, restart, target
 from cluster.relay.session import NoRelay, Request, Session
 from cluster.relay.store import RelayedStore
@@ -29,7 +28,7 @@ from snapshots.history.remote import Remote
 
 log = logging.getLogger(__name__)
 
-_RIGHTS = "docs/from-a-laptop.md lists the rights that --pod and --claim need."
+_RIGHTS = "docs/bad-day.md lists the rights that --pod and --claim need."
 _HEAVY = ("clone", "verify")
 _TAKE_A_NEW_PASSWORD = ("clone", "rotate-password")
 _TIMES = ("at", "to", "old", "new")
@@ -116,9 +115,8 @@ class Forwarder:
         }
         given |= {name: at.isoformat() for name, at in times.items() if isinstance(at, datetime)}
         offset = Clock().now().astimezone().isoformat()[-6:]
-        variables = {
-            "TZ": f"LOCAL{'-' if offset[0] == '+' else '+'}{offset[1:]}"
-        }  # as POSIX has it
+        sign = "-" if offset[0] == "+" else "+"  # POSIX counts westward
+        variables = {"TZ": f"LOCAL{sign}{offset[1:]}"}
         if command in _TAKE_A_NEW_PASSWORD:
             password = settings.new_password(given.pop("new_password_file", None))
             variables["RIDEALONG_NEW_PASSWORD"] = os.fsdecode(password)
@@ -152,13 +150,3 @@ class Forwarder:
         commit = render.commit_text(msgspec.convert(answer["rollback"], CommitRef))
         said = f"Rolled back to {commit}. Ready: {', '.join(new)}."
         print(render.as_json(answer | {"pods": new}) if given["as_json"] else said)
-
-
-def candidates(kind: str, given: Values) -> list[str]:
-    """The names of a namespace's pods or claims, for a shell to complete."""
-    try:
-        api = connect(given.get("kubeconfig"), given.get("context"), os.environ)
-        namespace = checked_name(given.get("namespace") or api.namespace, "namespace")
-        return [item["metadata"]["name"] for item in api.items(core(namespace, kind))]
-    except RidealongError:
-        return []

@@ -1,13 +1,14 @@
 """The flags that find a history through a cluster, and a command without them."""
 
 import inspect
+import os
 from collections.abc import Callable, Set
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 import typer
 
-from backends.errors import BadSettings
+from backends.errors import BadSettings, RidealongError
 
 Kubeconfig = Annotated[
     str | None, typer.Option(metavar="FILE", help="Found as kubectl finds it, if not given.")
@@ -17,9 +18,16 @@ Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfi
 
 def _completing(kind: str) -> Callable[[typer.Context], list[str]]:
     def names(parsed: typer.Context) -> list[str]:
-        from ridealong.forwarding import candidates
+        from cluster.api import connect
+        from cluster.controller.names import core
 
-        return candidates(kind, parsed.params)
+        given = parsed.params
+        try:
+            api = connect(given.get("kubeconfig"), given.get("context"), os.environ)
+            listed = api.items(core(given.get("namespace") or api.namespace, kind))
+            return [item["metadata"]["name"] for item in listed]
+        except RidealongError:
+            return []
 
     return names
 

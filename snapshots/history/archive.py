@@ -4,18 +4,22 @@ The catalog has a few fields for each. Its commits are in a listing, which few r
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from snapshots.errors import Damaged
 from snapshots.history import records
 from snapshots.history.catalog import ArchivedJournal, Catalog, Commit
 from snapshots.history.head import Digest
-from snapshots.history.journal import JournalEntry
+from snapshots.history.journal import Journal, JournalEntry
+from snapshots.history.journal_objects import AT_ONCE, JournalObjects
 from snapshots.repository import blobs
 from snapshots.repository.crypto import CipherKey
+from volumes.host.pools import thread_pool
 
 _MOST_TOUCHES = 100_000  # beyond this, whoever wants the paths reads the manifests
 
@@ -92,3 +96,59 @@ def decode(master: CipherKey, name: str, sealed: bytes) -> Listing:
     if blobs.name_of(sealed) != name:
         raise ValueError("its hash is not its name")
     return msgspec.msgpack.decode(blobs.open_file(master, sealed), type=Listing)
+
+
+class Archive:
+    """Reads one history's listings, and the journals that they list."""
+
+    def __init__(self, objects: JournalObjects) -> None:
+        self._objects, self._remote, self._history = objects, objects.remote, objects.history
+
+    def listing(self, archived: ArchivedJournal) -> Listing:
+        key = self._remote.layout.listing(self._history, archived.name)
+        try:
+            return decode(self._objects.master, archived.name, self._remote.fetch(key))
+        except (ValueError, RecursionError) as error:
+            raise self._remote.damaged(key, f"is damaged ({error})") from None
+
+    def listings(self, journals: Sequence[ArchivedJournal]) -> dict[str, Listing]:
+        """By name, in the same order, and without those that are missing or damaged."""
+
+        def read(archived: ArchivedJournal) -> Listing | None:
+            with suppress(Damaged):
+                return self.listing(archived)
+            return None
+
+        with thread_pool(AT_ONCE) as pool:
+            found = zip(journals, pool.map(read, journals), strict=True)
+            return {archived.name: listing for archived, listing in found if listing}
+
+    def journal(
+        self, catalog: Catalog, archived: ArchivedJournal, commits: Sequence[Commit]
+    ) -> Journal:
+        """`commits` is its listing's, or the start of those."""
+        if not (base := catalog.find(archived.base)):
+            raise self._remote.damaged(self._remote.layout.head, f"lacks commit {archived.base}")
+        commit_ids = [commit.id for commit in commits]
+        entries: dict[str, JournalEntry] = {}
+        return self._objects.linked(
+            base, commit_ids, entries, self._objects.read(commit_ids, entries)
+        )
+
+    def find(self, catalog: Catalog, commit_id: str) -> tuple[ArchivedJournal, Journal] | None:
+        """The journal that has this commit, and the way to it."""
+        listings = self.listings(catalog.archived)
+        for archived in catalog.archived:
+            commits = listings[archived.name].commits if archived.name in listings else ()
+            for count, commit in enumerate(commits, 1):
+                if commit.id == commit_id:
+                    chain = self.journal(catalog, archived, commits[:count])
+                    return archived, chain.whole()
+        return None
+
+    def objects_of(self, name: str, listing: Listing) -> list[str]:
+        """The keys that only this archived journal reaches."""
+        root = self._remote.layout.repository(self._history)
+        packs = (f"{root}data/{pack[:2]}/{pack}" for pack in listing.unindexed)
+        entries = (self._objects.key(commit.id) for commit in listing.commits)
+        return [self._remote.layout.listing(self._history, name), *entries, *packs]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from backends.errors import RidealongError, StoreUnavailable
 from snapshots.errors import Damaged, Fenced, Overtaken, WrongPassword
 from snapshots.history import archive, journal
-from snapshots.history.archive import Listing
+from snapshots.history.archive import Archive
 from snapshots.history.catalog import ArchivedJournal, Catalog, Commit, merge
 from snapshots.history.head import FORMAT, Head, Keep, Totals, VersionedHead
 from snapshots.history.journal import Journal, JournalEntry
+from snapshots.history.journal_objects import JournalObjects
 from snapshots.history.lease import Lease
 from snapshots.history.remote import Remote
 from snapshots.history.transaction import LATE, Transaction
@@ -24,14 +25,12 @@ from snapshots.repository import keys
 from snapshots.repository.blobs import Sealed
 from snapshots.repository.packs import PackTable
 from volumes.host.polling_lock import PollingLock
-from volumes.host.pools import thread_pool
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_SEGMENTS = 16
-_AT_ONCE = 16
 _CHECK_EVERY_S = 10.0
 _READERS_S = 600.0  # an export may still be reading what a checkpoint has replaced
 
@@ -48,6 +47,8 @@ class History:
         self.id = history_id
         self.keyring = keyring
         self.root = remote.layout.repository(history_id)
+        self._objects = JournalObjects(remote, history_id, keyring.master)
+        self.archive = Archive(self._objects)
         self.lock = PollingLock()
         self.appending = PollingLock()
         self._cache_lock = threading.RLock()
@@ -121,95 +122,19 @@ class History:
         with self._cache_lock:
             base = self.catalog(head).commits[-1]
             unread = [commit_id for commit_id in head.journal if commit_id not in self._entries]
-            failures = self._read_entries(unread, self._entries) if unread else {}
-            chain = self._linked(base, head.journal, self._entries, failures)
+            failures = self._objects.read(unread, self._entries) if unread else {}
+            chain = self._objects.linked(base, head.journal, self._entries, failures)
         if not chain.damage and head.commit and head.commit.id != (last := chain.last_good.id):
-            key, cause = self._entry_key(head.commit.id), "the head's journal does not lead to it"
+            key, cause = self._objects.key(head.commit.id), "the head's journal does not lead to it"
             return Journal(base, chain.entries, journal.refusal(self.remote, key, cause, last))
         return chain
-
-    def _linked(
-        self,
-        base: Commit,
-        commit_ids: Sequence[str],
-        known: Mapping[str, JournalEntry],
-        failures: Mapping[str, str],
-    ) -> Journal:
-        entries: list[JournalEntry] = []
-        previous = base.id
-        for commit_id in commit_ids:
-            entry = known.get(commit_id)
-            if entry is None or entry.previous != previous:
-                cause = failures.get(commit_id, "it does not follow the commit before it")
-                damage = journal.refusal(self.remote, self._entry_key(commit_id), cause, previous)
-                return Journal(base, tuple(entries), damage)
-            entries.append(entry)
-            previous = commit_id
-        return Journal(base, tuple(entries))
-
-    def _read_entries(self, commit_ids: list[str], into: dict[str, JournalEntry]) -> dict[str, str]:
-        """Returns what is wrong with each that could not be read."""
-        failures = {}
-        with thread_pool(_AT_ONCE) as pool:
-            for commit_id, found in zip(commit_ids, pool.map(self._entry, commit_ids), strict=True):
-                if isinstance(found, JournalEntry):
-                    into[commit_id] = found
-                else:
-                    failures[commit_id] = found or "it cannot be read"
-        return failures
-
-    def listing(self, archived: ArchivedJournal) -> Listing:
-        key = self.remote.layout.listing(self.id, archived.name)
-        try:
-            return archive.decode(self.keyring.master, archived.name, self.remote.fetch(key))
-        except (ValueError, RecursionError) as error:
-            raise self.remote.damaged(key, f"is damaged ({error})") from None
-
-    def listings(self, journals: Sequence[ArchivedJournal]) -> dict[str, Listing]:
-        """By name, in the same order, and without those that are missing or damaged."""
-
-        def read(archived: ArchivedJournal) -> Listing | None:
-            with suppress(Damaged):
-                return self.listing(archived)
-            return None
-
-        with thread_pool(_AT_ONCE) as pool:
-            found = zip(journals, pool.map(read, journals), strict=True)
-            return {archived.name: listing for archived, listing in found if listing}
-
-    def archived_journal(
-        self, catalog: Catalog, archived: ArchivedJournal, commits: Sequence[Commit]
-    ) -> Journal:
-        """`commits` is its listing's, or the start of those."""
-        if not (base := catalog.find(archived.base)):
-            raise self.remote.damaged(self.remote.layout.head, f"lacks commit {archived.base}")
-        commit_ids = [commit.id for commit in commits]
-        entries: dict[str, JournalEntry] = {}
-        return self._linked(base, commit_ids, entries, self._read_entries(commit_ids, entries))
-
-    def find_archived(
-        self, catalog: Catalog, commit_id: str
-    ) -> tuple[ArchivedJournal, Journal] | None:
-        """The journal that has this commit, and the way to it."""
-        listings = self.listings(catalog.archived)
-        for archived in catalog.archived:
-            commits = listings[archived.name].commits if archived.name in listings else ()
-            for count, commit in enumerate(commits, 1):
-                if commit.id == commit_id:
-                    chain = self.archived_journal(catalog, archived, commits[:count])
-                    return archived, chain.whole()
-        return None
-
-    def objects_of(self, name: str, listing: Listing) -> list[str]:
-        """The keys that only this archived journal reaches."""
-        packs = (f"{self.root}data/{pack[:2]}/{pack}" for pack in listing.unindexed)
-        entries = (self._entry_key(commit.id) for commit in listing.commits)
-        return [self.remote.layout.listing(self.id, name), *entries, *packs]
 
     def commit_ids(self, head: Head) -> set[str]:
         """Every commit that is not known to be damaged."""
         catalog = self.catalog(head)
-        sound = self.listings([each for each in catalog.archived if not each.damaged_at]).values()
+        sound = self.archive.listings(
+            [each for each in catalog.archived if not each.damaged_at]
+        ).values()
         archived = (commit for listing in sound for commit in listing.commits)
         return {*(commit.id for commit in (*catalog.commits, *archived)), *head.journal}
 
@@ -223,15 +148,6 @@ class History:
         """For a reader that stays open. The owner forgets them as it makes a checkpoint."""
         with self._cache_lock:
             self._entries = {i: self._entries[i] for i in head.journal if i in self._entries}
-
-    def _entry_key(self, commit_id: str) -> str:
-        return self.remote.layout.journal(self.id, commit_id)
-
-    def _entry(self, commit_id: str) -> JournalEntry | str:
-        try:
-            return journal.read(self.remote, self.keyring.master, self._entry_key(commit_id))
-        except (ValueError, RecursionError) as error:
-            return str(error)
 
     def newest(self, lease: Lease) -> Commit | None:
         with self._cache_lock:
@@ -262,7 +178,7 @@ class History:
 
         `transaction` has uploaded or resumed the `packs`, and `appending` has been held since.
         """
-        key, master = self._entry_key(commit.id), self.keyring.master
+        key, master = self._objects.key(commit.id), self.keyring.master
         body, entry = journal.encode(master, key, commit, previous, changes, data, tuple(packs))
         size = len(body) + (transaction.uploaded_bytes if transaction else 0)
 
@@ -411,7 +327,7 @@ class History:
             transaction.published = True
             if replaced := [name for name in base.journal if name not in lease.head.journal]:
                 spent = [transaction.key("data", name) for name in transaction.spent_packs]
-                spent += map(self._entry_key, replaced)
+                spent += map(self._objects.key, replaced)
                 self.delete_later(key for key in spent if key not in archived)
                 with self._cache_lock:
                     for name in replaced:
@@ -429,7 +345,7 @@ class History:
             self.keyring.master, chain.entries, checkpoint.id, set(transaction.spent_packs)
         )
         self.remote.put(self.remote.layout.listing(self.id, archived.name), sealed)
-        return archived, set(self.objects_of(archived.name, listing))
+        return archived, set(self.archive.objects_of(archived.name, listing))
 
     def rewrite(
         self,

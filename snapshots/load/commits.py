@@ -25,7 +25,6 @@ from snapshots.history.reader import CommitReader, Earlier, open_commit
 from snapshots.history.remote import Remote
 from snapshots.history.rescue import list_rescued
 from snapshots.history.transaction import Transaction
-from snapshots.progress import duration
 from snapshots.repository.keys import Keyring
 
 log = logging.getLogger(__name__)
@@ -89,7 +88,7 @@ class SavedCommits:
         unread = [each for each in journals if each.name not in self._tried]
         if unread and self._history:
             self._tried.update(each.name for each in unread)
-            self._listings |= self._history.listings(unread)
+            self._listings |= self._history.archive.listings(unread)
             for lost in (each for each in unread if each.name not in self._listings):
                 log.warning(
                     "The %d commits after %s are left out, since their listing is gone or damaged.",
@@ -121,7 +120,7 @@ class SavedCommits:
             if listed := (listing := self._listings[archived.name]).touches():
                 yield from zip((archived.base, *listed), listed, listed.values(), strict=False)
             else:
-                chain = self._history.archived_journal(self._catalog, archived, listing.commits)
+                chain = self._history.archive.journal(self._catalog, archived, listing.commits)
                 yield from ((e.previous, e.commit.id, touches_of(e)) for e in chain.entries)
         yield from ((e.previous, e.commit.id, touches_of(e)) for e in self._journal)
 
@@ -175,38 +174,6 @@ class SavedCommits:
             f"{commits[0].time.isoformat()}. Pick a later time."
         )
 
-    def pick(self, at: str | datetime | None, *, consistent: bool = False) -> Commit:
-        """Like `choose` for a person, who is told how well the commit fits."""
-        commit = self.choose(at)
-        is_fuzzy = commit.consistency == "fuzzy"
-        earlier = self._consistent_before(commit) if is_fuzzy else None
-        if is_fuzzy and consistent:
-            if not earlier:
-                raise NoSuchSnapshot(
-                    f"Commit {commit.id} is fuzzy, and no consistent one comes before it. Leave "
-                    "out --consistent, and run the app's own integrity check."
-                )
-            commit, is_fuzzy = earlier, False
-        if isinstance(at, datetime):
-            log.info("Commit %s is from %s before the time asked for.", commit.id, _gap(commit, at))
-        if is_fuzzy:
-            log.warning(
-                "Commit %s is fuzzy: files changed while it was taken, so a database in it may be "
-                "corrupt. %s",
-                commit.id,
-                f"The last consistent one is {earlier.id}, from {_gap(earlier, commit.time)} "
-                "earlier, which --consistent takes."
-                if earlier
-                else "No consistent one comes before it.",
-            )
-        return commit
-
-    def _consistent_before(self, commit: Commit) -> Commit | None:
-        commits = self.in_order(self.archived(None, commit.time))
-        earlier = () if commit.rescue else commits[: commits.index(commit)]
-        sound = (c for c in reversed(earlier) if c.consistency == "consistent" and not c.damaged_at)
-        return next(sound, None)
-
     def _by_id(self, text: str) -> Commit:
         """A whole id comes before a label, and a label before the start of an id."""
         if found := next((c for c in self.in_order() if c.id == text), None):
@@ -248,19 +215,19 @@ class SavedCommits:
 
         return self.reading(attempt)
 
-    def reading(self, work: Callable[[Locate], T], scratch: Path | None = None) -> T:
+    def reading(self, work: Callable[[Locate], T]) -> T:
         """Run `work`, again if the owner moved the data meanwhile."""
 
         def rescued(commit: Commit) -> StoredCommit:
             transaction = next(t for c, t in self._rescues() if c.id == commit.id)
-            return StoredCommit(transaction, PackIndex(transaction, scratch), Journal(commit))
+            return StoredCommit(transaction, PackIndex(transaction), Journal(commit))
 
         if (history := self._history) is None or self._head is None:
             return work(rescued)
 
         def attempt(head: Head) -> T:
             catalog = history.catalog(head)
-            transaction, index = _with_lenient_index(history, catalog, scratch)
+            transaction, index = _with_lenient_index(history, catalog, None)
 
             def locate(commit: Commit) -> StoredCommit:
                 if commit.rescue:
@@ -280,15 +247,10 @@ class SavedCommits:
         if self._last_read and commit in self._last_read[1].commits and self._last_read[0] == head:
             return self._last_read[1].through(commit.id)
         near = [each for each in catalog.archived if each.first <= commit.time <= each.last]
-        if archived := history.find_archived(replace(catalog, archived=tuple(near)), commit.id):
+        if archived := history.archive.find(replace(catalog, archived=tuple(near)), commit.id):
             self._last_read = head, archived[1]
             return archived[1]
         raise NoSuchSnapshot(f"Commit {commit.id} was forgotten meanwhile. Pick another.")
-
-
-def _gap(commit: Commit, later: datetime) -> str:
-    seconds = (later - commit.time).total_seconds()
-    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
 
 
 def _with_lenient_index(

@@ -11,6 +11,7 @@ from snapshots.history.lease import Lease, LeaseRequest, wait_left_s
 from snapshots.history.remote import Remote, Source
 from snapshots.history.transaction import Transaction
 from snapshots.load.commits import SavedCommits
+from snapshots.load.picking import pick
 from snapshots.repository import keys
 from snapshots.repository.layout import new_id
 from snapshots.save.checkpoint import copy
@@ -56,7 +57,7 @@ def clone(
     consistent: bool = False,
 ) -> Commit:
     saved = SavedCommits(source.remote)
-    commit = saved.pick(source.at, consistent=consistent)
+    commit = pick(saved, source.at, consistent=consistent)
     if volume is not None:
         if not (only := tuple(each for each in commit.volumes if each.name == volume)):
             names = ", ".join(each.name for each in commit.volumes)

@@ -53,7 +53,7 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
         lease.update(in_new_gc_cycle)
         start = lease.head
         base, chain = history.catalog(start), history.journal(start)
-    listings = history.listings(base.archived)
+    listings = history.archive.listings(base.archived)
     forget = to_forget(base, start, keep, remote.clock.now())
     own = inventory.histories.get(history.id, [])
 

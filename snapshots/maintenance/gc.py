@@ -56,7 +56,7 @@ def preview(
     head = existing_head(remote).head
     history, keep = History.open(remote, head.history), adjust(head.upkeep.keep or Keep())
     catalog, now = history.current_catalog(head), remote.clock.now()
-    listings = history.listings(catalog.archived)
+    listings = history.archive.listings(catalog.archived)
     thinned = replace(catalog, archived=tuple(retention.kept_journals(catalog, keep, now)))
     kept = retention.reasons_with(head, thinned, keep, now)
     checkpoints = {commit.id for commit in catalog.commits}

@@ -39,8 +39,8 @@ def read_archived(
     worker: MaintenanceContext, catalog: Catalog, archived: ArchivedJournal
 ) -> Journal:
     """Its sound part. Raises Damaged if the listing is lost."""
-    commits = worker.history.listing(archived).commits
-    return sound_part(worker, catalog, worker.history.archived_journal(catalog, archived, commits))
+    commits = worker.history.archive.listing(archived).commits
+    return sound_part(worker, catalog, worker.history.archive.journal(catalog, archived, commits))
 
 
 def damage_in_archive(
@@ -55,7 +55,7 @@ def damage_in_archive(
     packs = history.listed("data").keys()
     for archived in unmarked:
         try:
-            listing = history.listing(archived)
+            listing = history.archive.listing(archived)
             has_objects = all(journal_key(commit.id) in objects for commit in listing.commits)
             if archived in read or not (has_objects and packs >= set(listing.packs)):
                 read_archived(worker, catalog, archived).whole()

@@ -13,6 +13,7 @@ from snapshots.history.head import LABEL, Head, Pin
 from snapshots.history.head_edits import edit_head, existing_head, has_older_owner, is_owned
 from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
+from snapshots.load.picking import pick
 
 _MOST = 1000  # every swap writes them all
 
@@ -22,7 +23,7 @@ def pin(
 ) -> Commit:
     """Pin a commit that is already saved. Repeating it changes nothing."""
     _require_pinnable(remote, label)
-    chosen = SavedCommits(remote).pick(at, consistent=consistent)
+    chosen = pick(SavedCommits(remote), at, consistent=consistent)
     if chosen.rescue:
         raise NoSuchSnapshot(
             f"{chosen.id} is a rescued copy, which cannot be pinned. `ridealong clone` keeps one."

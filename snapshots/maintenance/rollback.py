@@ -11,10 +11,11 @@ from snapshots.history.head import Head
 from snapshots.history.head_edits import edit_head
 from snapshots.history.remote import Remote
 from snapshots.load.commits import SavedCommits
+from snapshots.load.picking import pick
 
 
 def ask(remote: Remote, at: str | datetime, *, consistent: bool = False) -> Commit:
-    return _ask(remote, lambda saved: saved.pick(at, consistent=consistent))
+    return _ask(remote, lambda saved: pick(saved, at, consistent=consistent))
 
 
 def undo(remote: Remote) -> Commit:

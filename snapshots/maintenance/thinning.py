@@ -27,7 +27,7 @@ def thin(
         gone = [each for each in catalog.archived if each not in kept and each.name not in held]
         if not gone:
             return []
-        listings = history.listings(gone)
+        listings = history.archive.listings(gone)
         dropped = {commit.id for listing in listings.values() for commit in listing.commits}
 
         def unless_pinned(now: Head) -> Head:
@@ -40,7 +40,7 @@ def thin(
     for name, listing in listings.items():
         was_just_the_journal = name == catalog.archived[-1].name
         after_s = None if was_just_the_journal else _READERS_S
-        history.delete_later(history.objects_of(name, listing), after_s)
+        history.delete_later(history.archive.objects_of(name, listing), after_s)
     return gone
 
 
@@ -52,7 +52,7 @@ def _checkpoint_all(
     wanted = wanted - {*head.journal, *(commit.id for commit in catalog.commits)}
     if not wanted:
         return set()
-    listings = history.listings(catalog.archived)
+    listings = history.archive.listings(catalog.archived)
     held = {each.name for each in catalog.archived} - listings.keys()
     for name, listing in listings.items():
         for commit_id in (commit.id for commit in listing.commits if commit.id in wanted):

@@ -187,7 +187,7 @@ def checkpoint_archived(
     """Make a commit a checkpoint in its place in the history, if it is only in the archive."""
     with history.lock:
         head, catalog = lease.head, history.current(lease)
-        if catalog.find(commit_id) or not (found := history.find_archived(catalog, commit_id)):
+        if catalog.find(commit_id) or not (found := history.archive.find(catalog, commit_id)):
             return
         (archived, chain), transaction = found, history.begin(catalog)
         source = reader.open_commit(transaction, chain, check)

@@ -46,7 +46,7 @@ class ArchiveSimulation(Simulation):
         def pin(head):
             history = History(remote, head.history, KEYRING)
             catalog = history.catalog(head)
-            commits = [*in_order(catalog, history.listings(catalog.archived))]
+            commits = [*in_order(catalog, history.archive.listings(catalog.archived))]
             if not (archived := [commit for commit in commits if commit.kind == "journal"]):
                 return head
             chosen = self.world.chance.choice(archived)
@@ -64,7 +64,9 @@ class ArchiveSimulation(Simulation):
         catalog = history.catalog(head)
         try:
             chains = [
-                history.archived_journal(catalog, each, history.listing(each).commits).whole()
+                history.archive.journal(
+                    catalog, each, history.archive.listing(each).commits
+                ).whole()
                 for each in catalog.archived
             ]
             chains += [Journal(commit) for commit in catalog.commits if commit.id in head.pins]

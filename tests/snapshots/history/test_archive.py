@@ -12,8 +12,8 @@ from initrestore.export import Filter, export
 from ridealong.logs import progress_lines
 from snapshots.errors import Damaged, NoSuchSnapshot, Overtaken
 from snapshots.history import head as head_format
+from snapshots.history.archive import Archive
 from snapshots.history.head import Keep
-from snapshots.history.history import History
 from snapshots.load.commits import SavedCommits
 from snapshots.maintenance import gc, pins
 from snapshots.maintenance.repair import repair
@@ -190,14 +190,14 @@ def test_pinned_commits_of_the_archive_become_checkpoints_in_their_places(node):
 
 
 def test_a_pin_that_arrives_during_the_thinning_is_not_lost(node, monkeypatch):
-    made, listings = stretch(node), History.listings
+    made, listings = stretch(node), Archive.listings
 
-    def pin_meanwhile(history, journals):
-        monkeypatch.setattr(History, "listings", listings)
+    def pin_meanwhile(archive, journals):
+        monkeypatch.setattr(Archive, "listings", listings)
         pins.pin(node.remote, "late", made[1].id)
-        return listings(history, journals)
+        return listings(archive, journals)
 
-    monkeypatch.setattr(History, "listings", pin_meanwhile)
+    monkeypatch.setattr(Archive, "listings", pin_meanwhile)
     with pytest.raises(Overtaken):
         thin(node.history, node.lease, NOTHING, lambda: None)
     node.collect(NOTHING)
@@ -227,7 +227,7 @@ def test_damage_in_the_archive_is_found_and_marked_and_keeps_a_pin_waiting(node,
     let_readers_finish(node)
     key, sound = node.remote.layout.journal(node.history.id, made[3].id), 3
     if harm == "a missing pack":
-        pack = node.history.listing(node.catalog.archived[0]).unindexed[0]
+        pack = node.history.archive.listing(node.catalog.archived[0]).unindexed[0]
         key, sound = node.begin().key("data", pack), 1
     if harm == "a flipped bit":
         node.objects[key] = node.objects[key][:-1] + bytes([node.objects[key][-1] ^ 1])
