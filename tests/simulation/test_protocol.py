@@ -30,9 +30,6 @@ def simulate(monkeypatch, tmp_path):
         entropy = random.Random(seed)  # ids and nonces too, so that a failure can be replayed
         monkeypatch.setattr(secrets, "token_hex", lambda size: entropy.randbytes(size).hex())
         monkeypatch.setattr(crypto, "urandom", entropy.randbytes)
-        # With no archive it is one more read, which only makes the rare races rarer.
-        thin = thinning.thin if kind is ArchiveSimulation else lambda *_: []
-        monkeypatch.setattr(collect, "thin", thin)
         simulation = kind(seed, tmp_path, *arguments)
         try:
             (how or kind.run)(simulation)
