@@ -149,3 +149,25 @@ def test_times_as_people_type_them(text, expected):
 def test_an_unclear_time_is_refused(text):
     with pytest.raises(BadSettings, match="2h ago"):
         times.id_or_time(text, NOW)
+
+
+@pytest.mark.parametrize(
+    ("text", "bound"),
+    [
+        ("10x", (10, 0)),
+        ("2.5 X", (2.5, 0)),
+        ("500MB", (0, 500_000_000)),
+        ("20Gi", (0, 20 << 30)),
+        ("1.5 GiB", (0, 3 << 29)),
+        ("0", (0, 0)),
+    ],
+)
+def test_the_archives_bound_as_people_type_it(text, bound):
+    keep = values.keep(f"daily=1, recent-size={text}", Keep())
+    assert (keep.recent_multiple, keep.recent_bytes) == bound
+
+
+@pytest.mark.parametrize("text", ["", "5", "-1x", "x", "2h", "9" * 400 + "x", "9" * 400 + "G"])
+def test_an_unclear_bound_is_refused(text):
+    with pytest.raises(BadSettings, match="or 5x"):
+        values.keep(f"recent-size={text}", Keep())
