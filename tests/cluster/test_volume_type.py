@@ -309,11 +309,11 @@ def test_a_cordon_flushes_and_evacuate_moves(space, store, tmp_path):
     assert listed(space)["app-0"]["status"]["state"] == "saved"
     ridealong("status", "-n", space.name, "--check")
     env = store | {"RIDEALONG_NAME": history_of(space, "data-app-0")}
-    until(
-        lambda: '"journal"' not in ridealong("snapshots", "--json", env=env).stdout,
-        "a checkpoint",
-        60,
-    )
+
+    def newest():
+        return json.loads(ridealong("snapshots", "--json", env=env).stdout)["snapshots"][0]
+
+    until(lambda: newest()["kind"] == "checkpoint", "a checkpoint", 60)
 
     old.run("echo two >> /data/note")
     kubectl("apply", "-f", workloads.MANIFESTS / "rbac.yaml")
