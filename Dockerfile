@@ -1,5 +1,5 @@
 # Any glibc image with Python 3.11 or later, its venv module and CA certificates will do, if it has
-# e2fsprogs or apt.
+# apt, or else e2fsprogs and rsync.
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
@@ -22,9 +22,10 @@ RUN /builder/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /wheel . \
  && /builder/bin/pip --python /opt/ridealong/bin/python install --no-deps /wheel/*.whl
 
 FROM ${BASE}
-# The volume type needs mkfs.ext4 and e2fsck, which Debian 13's smallest image lacks.
-RUN test -e /usr/sbin/mkfs.ext4 || test -e /sbin/mkfs.ext4 \
- || (apt-get update && apt-get install --yes --no-install-recommends e2fsprogs && rm -rf /var/lib/apt/lists/*)
+# The volume type needs mkfs.ext4 and e2fsck, which Debian 13's smallest image lacks, and
+# `migrate` needs rsync.
+RUN (test -e /usr/sbin/mkfs.ext4 || test -e /sbin/mkfs.ext4) && command -v rsync \
+ || (apt-get update && apt-get install --yes --no-install-recommends e2fsprogs rsync && rm -rf /var/lib/apt/lists/*)
 # Python's own images ship without bytecode, so each start would compile the standard library.
 RUN python3 -c "import compileall, re, sysconfig; compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2, rx=re.compile('/(site-packages|tests?|idlelib|lib2to3|tkinter|turtledemo|pydoc_data|ensurepip)/'))"
 COPY --from=build /opt/ridealong /opt/ridealong

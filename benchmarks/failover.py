@@ -3,7 +3,6 @@
 The database moves between two nodes. The controller and the client are on a third.
 """
 
-import ctypes
 import json
 import os
 import random
@@ -19,8 +18,9 @@ import pg8000.native
 
 from benchmarks.tables import heading, row
 from tests.cluster import chart, kube, volume_type
-from tests.cluster.harness.layout import NODES, SPARE, netns_file
+from tests.cluster.harness.layout import NODES, SPARE
 from tests.cluster.kube import kubectl, until
+from tests.cluster.redis_client import enter_network_of
 from tests.cluster.test_drain import POSTGRESQL
 
 RUNS = int(os.environ.get("RUNS", "5"))
@@ -34,7 +34,6 @@ SCRIPT = "export PGDATA=/data/main\n" + POSTGRESQL.replace(
 WRITE = """with changed as (update pgbench_accounts set abalance = :n where aid = :account)
 insert into numbers values (:n)"""
 _PACE_S = 0.02
-_NEW_NETWORK = 0x40000000
 
 
 class Client(threading.Thread):
@@ -46,8 +45,7 @@ class Client(threading.Thread):
         self.start()
 
     def run(self):
-        with netns_file(SPARE).open() as network:  # only a node can reach a Service
-            assert ctypes.CDLL(None).setns(network.fileno(), _NEW_NETWORK) == 0
+        enter_network_of(SPARE)
         numbers, chance = count(1), random.Random(0)
         while not self.ended:
             with (

@@ -45,6 +45,10 @@ def of(pod: Pod, image: str | None, command: list[str], arguments: list[str]) ->
     }
 
 
+def on_node(node: str) -> Object:
+    return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+
+
 def away_from(nodes: list[str]) -> Object:
     fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
     return {"matchFields": fields}

@@ -10,7 +10,7 @@ TASKS = {
     "Look into a commit": ("ls", "cat", "diff"),
     "Get data back": ("export", "rollback", "clone", "pin"),
     "Maintain a history": ("gc", "verify", "rotate-password", "destroy"),
-    "Work with Kubernetes": ("inject", "evacuate", "controller", "csi", "witness"),
+    "Work with Kubernetes": ("inject", "migrate", "evacuate", "controller", "csi", "witness"),
 }
 
 

@@ -31,6 +31,14 @@ class Tool:
 KNOWN = {
     "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
     "git": Tool("git", "--version", r"git version (\d+)\.(\d+)", (2, 28)),
+    "rsync": Tool(
+        "rsync",
+        "--version",
+        r"(?s)version (\d+)\.(\d+).*(?<!no )ACLs",  # which conda-forge's lacks
+        (3, 2),
+        debian=("rsync",),
+        whole=True,
+    ),
     "promtool": Tool(
         "promtool",
         "--version",

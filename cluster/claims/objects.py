@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cluster.claims.names import DRIVER, MOVED, STANDBY_LABEL, STANDBYS
+from cluster.claims.names import COPIED_ON, DRIVER, MOVED, STANDBY_LABEL, STANDBYS
 from cluster.claims.standbys import Standbys, read
 from cluster.objects import Object, mapping
 from cluster.pods import Pod
@@ -26,6 +26,7 @@ class ClaimedVolume:
     capacity: str = "0"  # a quantity
     standbys: Standbys = field(default_factory=Standbys)
     standby_labels: frozenset[str] = frozenset()
+    copied_on: str = field(default="", kw_only=True)  # the annotation of that name
 
     @property
     def claim_reference(self) -> Object:
@@ -53,6 +54,7 @@ def read_volume(found: Object) -> ClaimedVolume | None:
         mapping(spec, "capacity").get("storage", "0"),
         read(mapping(metadata, "annotations").get(STANDBYS, "")),
         frozenset(key for key in mapping(metadata, "labels") if key.startswith(STANDBY_LABEL)),
+        copied_on=mapping(metadata, "annotations").get(COPIED_ON, ""),
     )
 
 

@@ -13,7 +13,7 @@ from cluster.controller.tasks import Event, Task, TaskKey
 from cluster.controller.watched import WatchedNode, WatchedPod
 from cluster.objects import Object, ensure, entries, mapping
 from cluster.scheduling import PREFERRED
-from cluster.stand_in import away_from
+from cluster.stand_in import away_from, on_node
 
 _HOSTNAME = "kubernetes.io/hostname"
 
@@ -43,15 +43,16 @@ def steer(
     ]
     if users:  # on any other node it would wait for the lease
         user = min(users, key=lambda pod: (not pod.started, pod.leaving, pod.created))
-        _prefer(spec, _on(user.node or ""), 100)
+        _prefer(spec, on_node(user.node or ""), 100)
         _outweigh_anti_affinity(spec, user)
         return True
     records = [volume.standbys for volume in volumes]
     copies = dict.fromkeys(node for r in records if r.owner for node in (r.owner, *r.nodes))
+    copies |= dict.fromkeys(volume.copied_on for volume in volumes if volume.copied_on)
     liked = [node for node in copies if is_open(node) and node not in faulty]
     shunned = sorted({*copies, *(move.node for move in moves)} - {*liked})
     for rank, node in enumerate(liked):
-        _prefer(spec, _on(node), max(30, 100 - 30 * rank))
+        _prefer(spec, on_node(node), max(30, 100 - 30 * rank))
     if shunned:
         # The scheduler scales these by the best node's sum, so a large one would dilute the rest.
         prefer_other_nodes(spec, shunned, 10 if liked else 100)
@@ -61,10 +62,6 @@ def steer(
 def prefer_other_nodes(spec: Object, nodes: list[str], weight: int = 100) -> None:
     """Set only a preference, so that a cluster with no other node can still run the pod."""
     _prefer(spec, away_from(nodes), weight)
-
-
-def _on(node: str) -> Object:
-    return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
 
 
 def _preferences(spec: Object, kind: str) -> list[Object]:

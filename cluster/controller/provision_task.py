@@ -45,7 +45,7 @@ def checked_settings(claim: WatchedClaim, of_class: Object, stores: Stores) -> d
         parameters.of_class(given, stores.parsers)
         | ({"naming": "volume"} if claim.is_ephemeral and "naming" in given else {})
         | of_claim
-        | {"claim": f"{claim.namespace}/{claim.name}"}
+        | {"claim": f"{claim.namespace}/{claim.stands_in_for[:253] or claim.name}"}
     )
 
 

@@ -8,7 +8,6 @@ from cluster.objects import PREFIX, Object, entries, mapping
 
 CLAIMS = "/api/v1/persistentvolumeclaims"
 CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
-_PROVISIONER = "volume.kubernetes.io/storage-provisioner"
 _OLD_CLASS = "volume.beta.kubernetes.io/storage-class"
 
 
@@ -21,6 +20,7 @@ class WatchedClaim:
     wanted: Object | None  # its spec, while it waits for a volume from us
     storage: str  # the quantity that it asks for
     is_ephemeral: bool
+    stands_in_for: str = ""  # the claim whose name it is to take
 
     @property
     def path(self) -> str:
@@ -35,7 +35,7 @@ class WatchedClaim:
 def read_claim(found: Object) -> WatchedClaim | None:
     metadata, spec = found["metadata"], found["spec"]
     annotations = mapping(metadata, "annotations")
-    if annotations.get(_PROVISIONER) != names.DRIVER:
+    if annotations.get(names.PROVISIONER) != names.DRIVER:
         return None
     waits = not spec.get("volumeName") and "deletionTimestamp" not in metadata
     if _OLD_CLASS in annotations:
@@ -50,6 +50,7 @@ def read_claim(found: Object) -> WatchedClaim | None:
         mapping(spec, "resources", "requests").get("storage", "0"),
         # A StatefulSet's pod owns its claim only as it is scaled away, when the claim is bound.
         any(owner["kind"] == "Pod" for owner in owners),
+        annotations.get(names.STANDS_IN_FOR, ""),
     )
 
 

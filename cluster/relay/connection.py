@@ -10,6 +10,7 @@ from backends.errors import RidealongError
 from cluster import stand_in
 from cluster.api import Api
 from cluster.controller.names import core
+from cluster.controller.placement import prefer_other_nodes
 from cluster.errors import ClusterUnavailable
 from cluster.objects import SIDECAR, Object
 from cluster.pods import Pod
@@ -19,7 +20,7 @@ from cluster.relay.target import Target
 log = logging.getLogger(__name__)
 
 _START_S, _POLL_S = 180.0, 0.2
-_HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
+HOPELESS = ("ErrImage", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
 
 
 @contextmanager
@@ -67,11 +68,21 @@ def manifest(target: Target, image: str | None) -> Object:
         spec.pop("priorityClassName", None)
         container["resources"] = {"requests": {"cpu": "50m", "memory": "128Mi"}}
     if nodes := sorted({user.node for user in target.users if user.node}):
-        wish = {"weight": 100, "preference": stand_in.away_from(nodes)}
-        spec["affinity"] = {
-            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}
-        }
+        prefer_other_nodes(spec, nodes)
     return pod
+
+
+def has_started(pod: Pod) -> bool:
+    """Of a pod that waits for a relay. Raises if it never will."""
+    if "No such command" in pod.trouble:
+        raise NoRelay("That image has an earlier ridealong, which cannot be asked from here.")
+    if pod.finished or any(reason in pod.trouble for reason in HOPELESS):
+        raise _not_started(pod)
+    return pod.sidecar_runs
+
+
+def _not_started(pod: Pod) -> ClusterUnavailable:
+    return ClusterUnavailable(f"The pod {pod.name} did not start: {pod.trouble}.")
 
 
 @contextmanager
@@ -80,15 +91,11 @@ def _own_pod(api: Api, clock: Clock, wanted: Object) -> Iterator[Pod]:
     log.info("Starting the pod %s/%s to reach the store.", pod.namespace, pod.name)
     pod = Pod(api.post(core(pod.namespace, "pods"), wanted))
     try:
-        while not (pod.sidecar_runs or pod.finished) and clock.monotonic() < deadline:
-            if any(reason in pod.trouble for reason in _HOPELESS):
-                break
+        while not has_started(pod):
+            if clock.monotonic() > deadline:
+                raise _not_started(pod)
             clock.sleep(_POLL_S)
             pod = Pod(api.get(pod.path))
-        if "No such command" in pod.trouble:
-            raise NoRelay("That image has an earlier ridealong, which cannot be asked from here.")
-        if not pod.sidecar_runs:
-            raise ClusterUnavailable(f"The pod {pod.name} did not start: {pod.trouble}.")
         yield pod
     finally:
         try:

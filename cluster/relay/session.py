@@ -54,6 +54,11 @@ class Session:
         self.send(json.dumps(asdict(request)).encode() + b"\n")
         return self._output()
 
+    def complete(self, request: Request) -> None:
+        """Run it for its effect."""
+        for _ in self.run(request):
+            pass
+
     def _output(self) -> Iterator[bytes]:
         failure = None
         while received := self._stream.receive(_SILENCE_S):

@@ -15,7 +15,6 @@ from cluster.pods import Pod
 
 _USUAL_NAMESPACE = "ridealong-system"
 _OF_THE_HISTORY = re.compile(r"--(store|name|password-file|secret-dir|state-dir)(?![\w-])")
-_PROVISIONER = "volume.kubernetes.io/storage-provisioner"
 
 
 def _get(api: Api, namespace: str, kind: str, name: str) -> Object:
@@ -162,4 +161,4 @@ def of_pod(api: Api, namespace: str, name: str, driver_namespace: str | None) ->
 
 def _may_be_ours(claim: Object) -> bool:
     """Only its PersistentVolume could say for sure, which few may read."""
-    return mapping(claim, "metadata", "annotations").get(_PROVISIONER) in (None, names.DRIVER)
+    return mapping(claim, "metadata", "annotations").get(names.PROVISIONER) in (None, names.DRIVER)

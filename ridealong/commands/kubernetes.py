@@ -38,6 +38,67 @@ def inject(
     injection.inject(settings, file, flags)
 
 
+@command(more_flags=_annotation_flags())
+def migrate(
+    settings: Settings,
+    workload: Annotated[
+        str, typer.Argument(metavar="WORKLOAD", help="statefulset/NAME or deployment/NAME.")
+    ],
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Else the kubeconfig's.")
+    ] = None,
+    storage_class: Annotated[
+        str | None, typer.Option("--class", metavar="NAME", help="If there are several of ours.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="Of each new volume, such as 20Gi.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")
+    ] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Go back to the old claims, or give up halfway.")
+    ] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="For each wait on a pod.")] = "10m",
+    as_json: AsJson = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    **flags: str,
+) -> None:
+    """Bring a running workload's data under protection.
+
+    Its claims become ridealong claims of the same names. Or, with `--volumes` and `--secret`, its
+    emptyDirs are saved and it is injected, for which it takes inject's flags. Each pod stops once.
+    If the command is interrupted, run it again.
+    """
+    from cluster.api import connect
+    from cluster.migrate.planning import Wishes
+    from ridealong import injection, migration, volume_type
+
+    api = connect(kubeconfig, context, settings.environ, migration.RIGHTS)
+    subject = migration.subject_of(api, workload, namespace, values.duration(timeout, 1))
+    defaults = injection.defaults(settings.environ.get("RIDEALONG_IMAGE", "").strip() or None)
+    given = ((text or "").strip() or None for text in (storage_class, size))
+    wishes = Wishes(flags, next(given), next(given), defaults, volume_type.PARSERS)
+    migration.Migration(subject, wishes, as_json=as_json).run(undo=undo, dry_run=dry_run)
+
+
+@command(hidden=True)
+def migrate_copy(settings: Settings, again: bool = False, last: bool = False) -> None:
+    """Copy claims, in the pod that `migrate` makes for that."""
+    from ridealong.migration import copy_claims
+
+    copy_claims(again=again, last=last)
+
+
+@command(hidden=True)
+def migrate_save(settings: Settings, last: bool = False) -> None:
+    """Save emptyDirs, in the container that `migrate` adds for that."""
+    from ridealong.migration import save_empty_dirs
+
+    save_empty_dirs(settings, last=last)
+
+
 @command()
 def evacuate(
     settings: Settings,

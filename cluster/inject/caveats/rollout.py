@@ -30,7 +30,7 @@ def first_apply(subject: Subject) -> Iterator[str]:
     if fleeting and not has_history and workload.kind not in ("Job", "CronJob"):
         yield (
             f"If it already runs unprotected, replacing its pods loses what is in "
-            f"{' and '.join(fleeting)}. Copy that out first, and back in afterwards."
+            f"{' and '.join(fleeting)}. Use `ridealong migrate` to keep it."
         )
 
 

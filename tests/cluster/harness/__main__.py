@@ -5,7 +5,7 @@ up              start the cluster and leave it running; if it is up, load the ne
 down            end the cluster
 run CMD...      run a command on the cluster's network, with kubectl on its PATH
 test ARGS...    run pytest there, on a cluster that is started and ended for it if none is up
-bench [NAME]    the same for the benchmarks fleet, claim_start and failover
+bench [NAME]    the same for the benchmarks fleet, claim_start, failover and migrate
 namespace NAME  make a namespace, a bucket of that name, and the Secret `ridealong` that joins them
 kill HOST       cut the power of n1, n2 or store
 partition HOST  cut its network, and leave it running
@@ -19,7 +19,7 @@ from tests.cluster.harness import hosts, lifecycle, network
 from tests.cluster.harness.layout import ENV, NODES, PATH, ROOT, netns_file
 
 EXPENDABLE = (*NODES, "store")  # not the control plane, whose bridge joins the others
-BENCHMARKS = ("fleet", "claim_start", "failover")
+BENCHMARKS = ("fleet", "claim_start", "failover", "migrate")
 MAKE_NAMESPACE = (
     "import sys; from tests.cluster import kube; kube.await_store(); kube.Namespace(sys.argv[1])"
 )

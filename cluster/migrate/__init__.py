@@ -1,0 +1,1 @@
+"""`migrate`: bringing a running workload's claims or emptyDirs under protection."""
