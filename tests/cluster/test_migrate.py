@@ -14,7 +14,8 @@ from tests.cluster.redis_client import REDIS, Client
 from tests.cluster.workloads import IDLE, container, deployment, stateful_set
 
 DESCRIBE = "cd /data; find odd -printf '%p %y %U:%G %m %n %T@\\n' | sort; cat odd/file"
-FILL = "cd /data; mkdir odd; echo text > odd/file; ln odd/file odd/twin; ln -s /none odd/link"
+# With the modes that the kubelet gives to an old claim's files at each start.
+FILL = "umask 2; cd /data; mkdir odd; cd odd; echo text > file; ln file twin; ln -s /none link"
 FOR_EMPTY_DIRS = ("--volumes", "data", "--secret", "ridealong", "--image", RIDEALONG_IMAGE)
 
 
