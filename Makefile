@@ -19,7 +19,7 @@ help:
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
 	@echo "make root-test     run the tests that need root, but no cluster"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
-	@echo "make cluster-bench measure the controller, a claim's start and failover there"
+	@echo "make cluster-bench measure the controller, a claim's start, failover and migrate"
 	@echo "make soak          run real apps, simulated schedules and faults at full length; as root"
 	@echo "make bench         measure beside restic and Litestream; ARGS=speed for one part"
 	@echo "make lint          check style, types and the layering of imports"

@@ -1,10 +1,11 @@
 """Looking at a workload, and deciding what its migration is. Nothing here changes the cluster."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from backends.errors import BadSettings
-from cluster.claims import names, parameters
+from cluster.claims import parameters
 from cluster.claims.objects import VOLUMES
 from cluster.claims.sizes import size_for
 from cluster.controller.claim_tasks import bytes_of
@@ -21,6 +22,7 @@ from cluster.migrate.record import ClaimsPlan, EmptyDirsPlan, Record
 from cluster.migrate.workload import STATEFUL_SET, Subject, is_settled
 from cluster.objects import PREFIX, SIDECAR, Object, entries, mapping, named, unshared
 from cluster.pods import Pod
+from cluster.relay.target import home_of_driver
 from cluster.workloads import LiveWorkload
 
 _FOR_BOTH = ("volumes", "image", "run-as-user")
@@ -157,6 +159,7 @@ class Planner:
         of_class, annotations = self._class(ours), self._annotations()
         record.image = self._image(None)
         rights.require(space, rights.of_claims(self.subject))
+        rights.require(replace(space, name=home_of_driver(space.api)), rights.of_the_driver())
         found = {each["metadata"]["name"]: each for each in space.api.items(VOLUMES)}
         replicas = claims_plan.replicas(workload, chosen, found, space.pods(), size)
         for move in (move for replica in replicas for move in replica.claims):
@@ -212,9 +215,10 @@ class Planner:
         if image := self.wishes.flags.get("image") or annotated or self.wishes.defaults.image:
             return image
         space = self.subject.space
-        driver = space.find(f"/apis/storage.k8s.io/v1/csidrivers/{names.DRIVER}") or {}
-        home = mapping(driver, "metadata", "annotations").get(names.HOME)
-        found = home and space.find(f"/apis/apps/v1/namespaces/{home}/deployments/{CONTROLLER}")
+        found = None
+        with suppress(ApiError, ClusterDenied):
+            home = home_of_driver(space.api)
+            found = space.api.get(f"/apis/apps/v1/namespaces/{home}/deployments/{CONTROLLER}")
         if own := named(entries(Workload(found).pod, "containers"), SIDECAR) if found else None:
             return str(own["image"])
         raise BadSettings("Name your ridealong image with --image, or in RIDEALONG_IMAGE.")

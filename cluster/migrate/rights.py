@@ -31,6 +31,11 @@ def of_empty_dirs(subject: Subject) -> list[Right]:
     return [*_OF_BOTH, *((group, resource, "patch") for group, resource in changed)]
 
 
+def of_the_driver() -> list[Right]:
+    """In its namespace, for a flush."""
+    return [("", "pods", "list"), ("", "pods/exec", "get create")]
+
+
 def require(space: Namespace, needed: Iterable[Right]) -> None:
     missing = []
     for group, name, verbs in needed:
@@ -44,4 +49,6 @@ def require(space: Namespace, needed: Iterable[Right]) -> None:
             )
             missing += [f"{verb} {name}"] * (not answer["status"]["allowed"])
     if missing:
-        raise ClusterDenied(f"To migrate, you also need these rights: {', '.join(missing)}.")
+        raise ClusterDenied(
+            f"To migrate, you also need these rights for {space.name}: {', '.join(missing)}."
+        )

@@ -17,13 +17,14 @@ _SPELLINGS = {STATEFUL_SET: "sts|statefulsets?", DEPLOYMENT: "deploy|deployments
 
 
 def is_own(pod: Pod, workload: Object) -> bool:
-    """A backup Job often has its app's labels."""
-    owners = ("StatefulSet", None) if workload["kind"] == STATEFUL_SET else ("ReplicaSet",)
-    selector = Selector.parse(workload["spec"]["selector"])
-    owner = pod.controller or {}
-    is_named = re.fullmatch(rf"{re.escape(workload['metadata']['name'])}-\w+(-\w+)?", pod.name)
-    is_owned = owner.get("kind") in owners and (is_named or owner.get("kind") == "ReplicaSet")
-    return bool(is_owned) and selector.matches(mapping(pod.metadata, "labels"))
+    """A backup Job often has its app's labels, and a StatefulSet's pod may be orphaned."""
+    owner, selector = (pod.controller or {}).get("kind"), workload["spec"]["selector"]
+    if workload["kind"] == STATEFUL_SET:
+        is_named = re.fullmatch(rf"{re.escape(workload['metadata']['name'])}-\d+", pod.name)
+        is_owned = bool(is_named) and owner in (STATEFUL_SET, None)
+    else:
+        is_owned = owner == "ReplicaSet"
+    return is_owned and Selector.parse(selector).matches(mapping(pod.metadata, "labels"))
 
 
 def is_settled(workload: Object) -> bool:

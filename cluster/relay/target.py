@@ -117,14 +117,16 @@ class ClaimTarget:
 
     @cached_property
     def _home(self) -> str:
-        """The driver's namespace. It is never searched for, since anyone can make a look-alike."""
-        if self.driver_namespace:
-            return self.driver_namespace
-        try:
-            driver = self.api.get(f"/apis/storage.k8s.io/v1/csidrivers/{names.DRIVER}")
-        except ClusterDenied:
-            return _USUAL_NAMESPACE
-        return str(mapping(driver, "metadata", "annotations").get(names.HOME, _USUAL_NAMESPACE))
+        return self.driver_namespace or home_of_driver(self.api)
+
+
+def home_of_driver(api: Api) -> str:
+    """Its namespace. That is never searched for, since anyone can make a look-alike."""
+    try:
+        driver = api.get(f"/apis/storage.k8s.io/v1/csidrivers/{names.DRIVER}")
+    except ClusterDenied:
+        return _USUAL_NAMESPACE
+    return str(mapping(driver, "metadata", "annotations").get(names.HOME, _USUAL_NAMESPACE))
 
 
 Target = SidecarTarget | ClaimTarget

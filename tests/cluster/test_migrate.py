@@ -218,3 +218,50 @@ def test_a_deployments_empty_dir_outlives_a_failed_last_save(space):
         assert not client.lost(new)
     assert new.status()["restore"]["outcome"] == "restored"
     assert "Nothing" in migrate(space, "app", *FOR_EMPTY_DIRS).stdout
+
+
+def test_with_the_documented_rights_root_copies_an_exclusive_claim_and_a_native_sidecars_folder(
+    space, driver, tmp_path
+):
+    app = redis_on_claims(space)
+    app["spec"]["volumeClaimTemplates"][0]["spec"]["accessModes"] = ["ReadWriteOncePod"]
+    for name in kubectl("get", "pv", "-oname").split():
+        if space.name in name:
+            kubectl("patch", name, "-p", '{"spec": {"accessModes": ["ReadWriteOncePod"]}}')
+    logs = [{"name": "logs", "mountPath": "/logs"}]
+    farewell = "trap 'echo bye >> /logs/last; exit' TERM; sleep 10000 & wait"
+    beside = container(farewell, "beside", volumeMounts=logs, restartPolicy="Always")
+    app["spec"]["template"]["spec"] = {
+        "initContainers": [beside],
+        "containers": [container(IDLE, securityContext={})],
+        "volumes": [{"name": "logs", "emptyDir": {}}],
+    }
+    space.apply(app)
+    space.ready("app-0").run(f"{FILL}; chown -hR 1234:4321 .; chmod 0 file; chmod 2700 .")
+    described = space.ready("app-0").run(DESCRIBE)
+
+    def grant(where, name, verbs, resources):
+        kubectl("create", "clusterrole", f"{space.name}-{name}", verbs, f"--resource={resources}")
+        kind = ("rolebinding", "-n", where) if where else ("clusterrolebinding",)
+        role = f"--clusterrole={space.name}-{name}"
+        kubectl("create", *kind, f"{space.name}-{name}", role, account)
+
+    account = f"--serviceaccount={space.name}:default"
+    space.kubectl("create", "rolebinding", "admin", "--clusterrole=admin", account)
+    grant(None, "classes", "--verb=list", "storageclasses")
+    as_user = ("--kubeconfig", kube.kubeconfig_for(space.name, "default", tmp_path))
+    denied = migrate(space, "app", *as_user, "--image", RIDEALONG_IMAGE, check=False)
+    assert denied.returncode == 36 and "patch persistentvolumes" in denied.stderr
+    grant(None, "volumes", "--verb=get,list,patch", "persistentvolumes")
+    grant(None, "drivers", "--verb=get", "csidrivers")
+    grant(chart.HOME, "image", "--verb=get", "deployments")
+    grant(chart.HOME, "pods", "--verb=list", "pods")
+    grant(chart.HOME, "exec", "--verb=get,create", "pods/exec")
+    grant(space.name, "inside", "--verb=patch", "pods/ephemeralcontainers")
+
+    assert "once its pod has stopped" in migrate(space, "app", *as_user).stdout
+    assert space.ready("app-0").run(DESCRIBE) == described
+
+    migrate(space, "app", *as_user, "--volumes", "logs", "--secret", "ridealong")
+    assert space.ready("app-0").run("cat /logs/last", "beside") == "bye\n"
+    assert space.ready("app-0").run(DESCRIBE) == described
