@@ -50,6 +50,8 @@ def new_client(store: str, credentials: Credentials, timeout_s: float) -> Any:
         # Many compatible stores reject the default trailing checksums; we send Content-MD5.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
+        # An endpoint in the process's environment may be another store's.
+        ignore_configured_endpoint_urls=True if endpoint(Credentials()) else None,
     )
     core = botocore.session.get_session()
     core.set_default_client_config(config)  # So that it also bounds the calls to STS.

@@ -22,6 +22,8 @@ def with_lost_writes(
     safe_as_of = previous.safe_as_of or report.commit_time
     after = revert.lost_after if revert else safe_as_of
     last_sign = max(previous.alive_at or written, safe_as_of, after)
+    if previous.mirror and not previous.clean:  # the source may have run on until now
+        last_sign = max(last_sign, report.at)
     end = last_sign if previous.clean else _latest_write(previous, safe_as_of, last_sign, revert)
     return replace(
         report,

@@ -106,6 +106,11 @@ class _Restore:
             self.history = History.create_with(remote, self.lease.head.history, keyring)
 
     def run(self) -> RestoreReport:
+        if mark := self.previous and self.previous.mirror:
+            log.warning(
+                "This is a mirror's copy of %s as of %s, and from now on a history of its own.",
+                *(mark.source, mark.at.isoformat(timespec="seconds")),
+            )
         rounds.close(self.setup.remote, self.lease)
         if self.decision in (Decision.START, Decision.ADOPT_UNKNOWN):
             level = logging.WARNING if self.decision is Decision.START else logging.INFO

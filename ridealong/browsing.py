@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from backends.errors import BadSettings
 from ridealong import render
 from snapshots.errors import NoSuchSnapshot
-from snapshots.history import nodes, records
+from snapshots.history import kept_states, nodes, records
 from snapshots.history.catalog import Commit, Tally, changed_between
 from snapshots.history.remote import Remote
 from snapshots.load import browse
@@ -55,10 +55,13 @@ def snapshots(
         (c, changed.get(c.id), pins.get(c.id), labels.get(c.id, []), touching.get(c.id))
         for c in commits
     ]
+    states = kept_states.listed(remote)
     if as_json:
-        listed = [_commit_json(*row) for row in rows]
-        print(render.as_json({"name": remote.layout.name, "snapshots": listed}))
-    elif rows:
+        listed = {"name": remote.layout.name, "snapshots": [_commit_json(*row) for row in rows]}
+        kept = [{"time": state.time, "commit": state.commit} for state in reversed(states)]
+        print(render.as_json(listed | ({"kept_states": kept} if kept else {})))
+        return
+    if rows:
         titles = "ID", "TIME", "KIND", "CONSISTENCY", "ENTRIES", "SIZE", "RESTIC ID", "OWNER"
         print(render.table([(*titles, "CHANGED", "NOTE"), *(_commit_row(*row) for row in rows)]))
     elif not history:
@@ -66,6 +69,13 @@ def snapshots(
     else:
         which = "is of that time" if path is None else f"changed {shown(path)}"
         print(f"No commit {which}{' then' * bool(path is not None and (since or until))}.")
+    known = {commit.id for commit in history}
+    if gone := [state for state in reversed(states) if state.commit not in known]:
+        print("\nThe mirror also keeps these states, for --as-of and --at:")
+        cells = (
+            (state.time.astimezone().isoformat(), state.commit or "destroyed") for state in gone
+        )
+        print(render.table([("AS OF", "NEWEST COMMIT"), *cells]))
 
 
 def _commit_json(

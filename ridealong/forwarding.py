@@ -111,7 +111,9 @@ class Forwarder:
         settings, given = self._settings, dict(given)
         times = {name: settings.when(given[name]) for name in _TIMES if name in given}
         times |= {
-            name: settings.moment(given[name]) for name in ("since", "until") if name in given
+            name: settings.moment(given[name])
+            for name in ("since", "until", "as_of")
+            if name in given
         }
         given |= {name: at.isoformat() for name, at in times.items() if isinstance(at, datetime)}
         offset = Clock().now().astimezone().isoformat()[-6:]

@@ -9,7 +9,7 @@ TASKS = {
     "See how it is going": ("status", "doctor", "snapshots", "names"),
     "Look into a commit": ("ls", "cat", "diff"),
     "Get data back": ("export", "rollback", "clone", "pin"),
-    "Maintain a history": ("gc", "verify", "rotate-password", "destroy"),
+    "Maintain a history": ("gc", "verify", "mirror", "rotate-password", "destroy"),
     "Work with Kubernetes": ("inject", "migrate", "evacuate", "controller", "csi", "witness"),
 }
 

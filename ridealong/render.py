@@ -22,6 +22,7 @@ _MEANING = {
     "owned": "an owner holds the lease; ask beside its sidecar for what is at risk",
     "released": "the last owner saved everything and left",
     "abandoned": "the last owner is gone, and its last writes may be too",
+    "mirrored": "this is a mirror's copy, and nobody owns it",
     "no_history": "nothing is saved under this name",
 }
 
@@ -50,6 +51,8 @@ def status_text(status: Status) -> str:
         rows.append(("Owner", f"{status.owner} (epoch {status.epoch}, lease {status.lease})"))
     if commit := status.commit:
         rows.append(("Newest commit", commit_text(commit)))
+    if status.mirrored_at:
+        rows.append(("Mirrored at", time(status.mirrored_at)))
     if status.safe_as_of:
         rows.append(("Safe as of", time(status.safe_as_of)))
     if status.at_risk_s is not None and status.window_s:

@@ -82,6 +82,14 @@ class Settings:
         return read_password(file) if file else self._secret("RIDEALONG_NEW_PASSWORD")
 
     def password(self) -> bytes:
+        if password := self.password_if_any():
+            return password
+        raise BadSettings(
+            "No password is set. Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE, and keep a "
+            "copy: the data cannot be read without it."
+        )
+
+    def password_if_any(self) -> bytes:
         ours = self._secret("RIDEALONG_PASSWORD")
         from_file = self.optional("password_file", read_password)
         differ = ours and from_file and ours not in readings(from_file)
@@ -94,12 +102,7 @@ class Settings:
                 return read_password(file)
             except BadSettings as error:
                 raise BadSettings(f"RESTIC_PASSWORD_FILE: {error}.") from None
-        if password := self._secret("RESTIC_PASSWORD"):
-            return password
-        raise BadSettings(
-            "No password is set. Set RIDEALONG_PASSWORD or RIDEALONG_PASSWORD_FILE, and keep a "
-            "copy: the data cannot be read without it."
-        )
+        return self._secret("RESTIC_PASSWORD")
 
     def log_level(self) -> str:
         return self.get("log_level", values.choice("debug", "info", "warning", "error"))
@@ -131,11 +134,24 @@ class Settings:
         store = open_store(url, max(2.0, patience_s / 2), self.credentials())
         return Remote(store, layout, Clock(), patience_s, password)
 
-    def other_remote(self, name: str, store: str | None, password: bytes) -> Remote:
-        """Open another name. The store and the password default to our own."""
+    def other_remote(
+        self, name: str, store: str | None, password: bytes, credentials: Credentials | None = None
+    ) -> Remote:
+        """Open another name. The store, the password and the credentials default to our own."""
         url, patience_s = _store_url(store) if store else self.store_url(), self.patience_s()
-        opened = open_store(url, max(2.0, patience_s / 2), self.credentials())
+        opened = open_store(url, max(2.0, patience_s / 2), credentials or self.credentials())
         return Remote(opened, Layout(_name(name)), Clock(), patience_s, password or self.password())
+
+    def remote_at(self, text: str | None) -> tuple[Remote, str | datetime | None]:
+        """To read a commit from. In a mirror's copy, that may be an earlier state."""
+        from snapshots.load.past import holding
+
+        return holding(self.remote(), when := self.when(text)), when
+
+    def remote_as_of(self, text: str | None) -> Remote:
+        from snapshots.history.kept_states import as_of
+
+        return as_of(self.remote(), time) if (time := self.moment(text)) else self.remote()
 
     def when(self, text: str | None) -> str | datetime | None:
         return None if text is None else times.id_or_time(text, Clock().now())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 State = Literal[
     "starting", "saved", "pending", "behind", "failing", "fenced",  # from a sidecar
-    "owned", "released", "abandoned", "no_history",  # from the head alone
+    "owned", "released", "abandoned", "mirrored", "no_history",  # from the head alone
 ]  # fmt: skip
 
 
@@ -57,6 +57,7 @@ class Status(Struct, frozen=True, kw_only=True):
     last_verify: Run | None = None
     reported_by: str | None = None
     requested_flush: RequestedFlush | None = None
+    mirrored_at: Time | None = None
 
 
 class NameStatus(Struct, frozen=True):
@@ -82,7 +83,8 @@ def from_head(name: str, store: Store, seen: VersionedHead | None) -> Status:
     state = "owned" if lease == "held" else "released" if finished else "abandoned"
     return replace(
         status,
-        state=state if head.has_history else "no_history",
+        state="mirrored" if head.mirror else state if head.has_history else "no_history",
+        mirrored_at=head.mirror.at if head.mirror else None,
         owner=head.owner,
         epoch=head.epoch,
         history=head.history,

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from backends.errors import NotFound
 from snapshots.errors import Damaged
-from snapshots.history.head import Deleted, Id, Time
+from snapshots.history.head import Deleted, Head, Id, Time
 from snapshots.history.remote import Remote
 
 T = TypeVar("T")
@@ -88,3 +88,13 @@ class Ledger:
             due, _, name = entry.key.removeprefix(_DELETED).partition("/")
             if due.isdecimal() and name:
                 yield entry.key, datetime.fromtimestamp(int(due), UTC), name
+
+
+def mirror_entries(source: Remote, target: Remote, head: Head) -> None:
+    """Copy what the ledger says of a name's volume and snapshots. Entries are never deleted."""
+    theirs, ours = Ledger(source), Ledger(target)
+    if head.user and (volume := theirs.volume(head.user)) and volume != ours.volume(head.user):
+        ours.put_volume(head.user, volume)
+    for label in (label for label in head.pins if label.startswith("snapshot-")):
+        if not ours.snapshot(label) and (snapshot := theirs.snapshot(label)):
+            ours.put_snapshot(label, snapshot)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ridealong.commands.history import At, Consistent
+from ridealong.commands.mirror import AsOf
 from ridealong.dispatch import AsJson, command
 from ridealong.options import STORE
 from ridealong.settings import Settings
@@ -22,6 +23,7 @@ def snapshots(
         str | None,
         typer.Option("--path", metavar="PATH", help="Only the commits that changed this."),
     ] = None,
+    as_of: AsOf = None,
     as_json: AsJson = False,
 ) -> None:
     """List the commits and rescued copies, newest first.
@@ -31,7 +33,7 @@ def snapshots(
     from ridealong import browsing
 
     span = settings.moment(since), settings.moment(until)
-    browsing.snapshots(settings.remote(), *span, path, as_json=as_json)
+    browsing.snapshots(settings.remote_as_of(as_of), *span, path, as_json=as_json)
 
 
 @command(*STORE, forwards=True)
@@ -45,8 +47,8 @@ def ls(
     """List one folder of a commit."""
     from ridealong import browsing
 
-    when = settings.when(at)
-    browsing.ls(settings.remote(), path, when, consistent=consistent, as_json=as_json)
+    remote, when = settings.remote_at(at)
+    browsing.ls(remote, path, when, consistent=consistent, as_json=as_json)
 
 
 @command(*STORE, forwards=True)
@@ -59,8 +61,8 @@ def cat(
     """Write one file of a commit to standard output."""
     from ridealong import browsing
 
-    when = settings.when(at)
-    browsing.cat(settings.remote(), path, when, consistent=consistent)
+    remote, when = settings.remote_at(at)
+    browsing.cat(remote, path, when, consistent=consistent)
 
 
 @command(*STORE, forwards=True)
@@ -72,10 +74,11 @@ def diff(
     ] = None,
     new: Annotated[str | None, typer.Argument(metavar="[B]", help="Else the newest.")] = None,
     path: Annotated[str, typer.Option("--path", metavar="PATH", help="Compare only this.")] = "",
+    as_of: AsOf = None,
     as_json: AsJson = False,
 ) -> None:
     """List the paths that differ between two commits."""
     from ridealong import browsing
 
     ends = settings.when(old), settings.when(new)
-    browsing.diff(settings.remote(), *ends, path, as_json=as_json)
+    browsing.diff(settings.remote_as_of(as_of), *ends, path, as_json=as_json)

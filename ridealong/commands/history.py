@@ -66,10 +66,8 @@ def export(
     from initrestore import export as work
 
     only = work.Filter(include or (), exclude or ())
-    when = settings.when(at)
-    commit = work.export(
-        settings.remote(), folder, when, logs.progress, only, consistent=consistent
-    )
+    remote, when = settings.remote_at(at)
+    commit = work.export(remote, folder, when, logs.progress, only, consistent=consistent)
     log.info("Exported commit %s of %s.", commit.id, commit.time.isoformat(timespec="seconds"))
 
 
@@ -166,7 +164,7 @@ def clone(
     from snapshots.history.remote import Source
     from snapshots.maintenance import clone as work
 
-    source = Source(settings.remote(), settings.when(at))
+    source = Source(*settings.remote_at(at))
     target = settings.other_remote(new_name, to_store, settings.new_password(new_password_file))
     commit = work.clone(source, target, settings.lease_ttl_s(), volume, consistent=consistent)
     said = f"{target.url(target.layout.name)} now starts from {render.commit_text(commit.ref)}."

@@ -131,6 +131,14 @@ class Round(Struct, frozen=True):
     closed: bool = False  # `complete` is final
 
 
+class Mirrored(Struct, frozen=True):
+    """The mark of a mirror's copy. A takeover clears it, and so does an earlier release."""
+
+    source: str
+    at: Time  # when the copy was last known to equal the source
+    lasting: set[Id]  # the source's, so that a pin or a rollback on the copy shows
+
+
 class Head(Struct, frozen=True):
     format: int
     history: Id
@@ -160,6 +168,7 @@ class Head(Struct, frozen=True):
     pins: dict[str, Pin] = field(default_factory=dict)
     deleted: Deleted | None = None
     round: Round | None = None
+    mirror: Mirrored | None = None
 
     @property
     def has_history(self) -> bool:

@@ -49,7 +49,7 @@ def taken_over(old: Head | None, claim: LeaseRequest, *, continuing: bool = Fals
     epoch = old.epoch + 1 if old else 1
     if old and (old.has_history or continuing):
         taken = replace(old, owner=claim.owner, epoch=epoch, lease=terms, nonce=new_id())
-        return replace(taken, user=claim.user, deleted=None, owner_reads=FORMAT)
+        return replace(taken, user=claim.user, deleted=None, mirror=None, owner_reads=FORMAT)
     # The history gets a new id. Otherwise a late write from an earlier first start, which never
     # committed, could land in our history.
     return Head(
@@ -125,7 +125,7 @@ class Lease:
     def borrow(cls, remote: Remote, old: VersionedHead) -> "Lease | None":
         """Start a new epoch but leave the lease released, so that a pod never waits for us."""
         terms = replace(old.head.lease, released=True)
-        new = replace(old.head, epoch=old.head.epoch + 1, lease=terms, nonce=new_id())
+        new = replace(old.head, epoch=old.head.epoch + 1, lease=terms, nonce=new_id(), mirror=None)
         return cls._swap_in(remote, old, new)
 
     @classmethod

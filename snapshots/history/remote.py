@@ -77,10 +77,10 @@ class Remote(Bucket):
             decode(found.data, self.url(self.layout.head)), found.version, found.age_s
         )
 
-    def read_head(self) -> VersionedHead | None:
+    def read_head(self, *, may_be_missing: bool = False) -> VersionedHead | None:
         """Read the head. None only when the store positively shows that the name was never used."""
         seen = retry(self.peek_head, self.patience_s, self.clock)
-        if seen is None and self._has_objects():
+        if seen is None and not may_be_missing and self._has_objects():
             # The head is created first, so another first start would have made it by now.
             seen = retry(self.peek_head, self.patience_s, self.clock)
             if seen is None:

@@ -137,6 +137,11 @@ def has_left(own: Round, name: str, head: Head | None) -> bool:
     return _is_decided(own) or head.term != own.members[name] or head.lease.released
 
 
+def closed_at(record: Round, complete: int) -> Round:
+    before = None if record.number == complete else record.before
+    return replace(record, complete=complete, before=before, closed=True)
+
+
 def close(remote: Remote, lease: Lease, running: Mapping[str, Lease] | None = None) -> None:
     """End the group of `lease`'s name, if any, and tell every member which round counts.
 
@@ -164,8 +169,7 @@ def close(remote: Remote, lease: Lease, running: Mapping[str, Lease] | None = No
     def closed(head: Head) -> Head:
         if not (record := head.round) or record.group != own.group or record.closed:
             return head
-        before = None if record.number == complete else record.before
-        return replace(head, round=replace(record, complete=complete, before=before, closed=True))
+        return replace(head, round=closed_at(record, complete))
 
     for other in others.values():
         with suppress(NoHistory):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from backends.store import Entry
 from snapshots.errors import Damaged, Overtaken
+from snapshots.history import kept_states
 from snapshots.history.catalog import Catalog, merge
 from snapshots.history.head import Head, Keep, in_new_gc_cycle
 from snapshots.history.lease import Lease
@@ -76,7 +77,7 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     journal = {*start.journal, *(c.id for listing in listings.values() for c in listing.commits)}
     garbage = [
         *_unreached(context, own, start, journal if knows_archive else None, reached, transaction),
-        *(e for id_, entries in inventory.histories.items() if id_ != history.id for e in entries),
+        *_of_other_histories(inventory, history.id),
         *(entry for entry in inventory.probes if inventory.untouched_for(_PROBE_LIFE_S, [entry])),
     ]
     for entries in inventory.rescues.values():
@@ -93,6 +94,16 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     _record_sizes(context, lease, set(own).difference(garbage), pruned=pruned)
     forgotten = len(forget) + sum(each.count for each in thinned)
     return Collected(forgotten, sum(entry.size for entry in garbage))
+
+
+def _of_other_histories(inventory: Inventory, own: str) -> list[Entry]:
+    """If this was a mirror's copy, they may be all that is left of what its source once had."""
+    mirrored = inventory.histories.get(kept_states.FOLDER_ID, [])
+    if not inventory.untouched_for(kept_states.USUAL_KEEP_S, mirrored):
+        return []
+    return [
+        entry for id_, entries in inventory.histories.items() if id_ != own for entry in entries
+    ]
 
 
 def _packs(root: str, entries: list[Entry]) -> list[Entry]:

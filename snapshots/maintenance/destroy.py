@@ -46,6 +46,7 @@ def destroy(remote: Remote, confirmed: VersionedHead) -> int:
         user=None,
         deleted=None,
         round=None,
+        mirror=None,
     )
     seen = remote.swap_head(confirmed, tombstone, remote.patience_s)
     if seen is None or seen.head.nonce != tombstone.nonce:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from backends.errors import RidealongError
+from backends.errors import BadSettings, RidealongError
 from snapshots.errors import Fenced, Overtaken, TimedOut
 from snapshots.history.archive import in_order
 from snapshots.history.catalog import Commit
@@ -92,6 +92,11 @@ def gc(
         upkeep = seen.head.upkeep
         if seen.head.history != worker.history.id:
             raise Overtaken(f"{remote.layout.name} was destroyed and made anew. Run gc again.")
+        if seen.head.mirror:
+            raise BadSettings(
+                f"{remote.layout.name} is a mirror's copy, whose past gc would delete. "
+                "`ridealong mirror --keep-for` says how long that is kept."
+            )
         if asked and upkeep.gc and upkeep.gc.answers == asked.id:
             return _require_success(upkeep.gc, seen.head.owner)
         if not is_owned(remote, seen):

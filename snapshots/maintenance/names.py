@@ -23,7 +23,7 @@ class StoredName:
 
 
 def list_names(remote: Remote, under: str) -> list[StoredName]:
-    """List the names below a prefix. The layout of `remote` is not used."""
+    """List the names at and below a prefix. The layout of `remote` is not used."""
     sizes: Counter[str] = Counter()
     for entry in remote.patient.list(f"{check_name(under)}/" if under else ""):
         if match := _OWNED.match(entry.key):

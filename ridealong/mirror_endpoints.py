@@ -1,0 +1,66 @@
+"""What a mirror that runs on a schedule serves. docs/second-copy.md describes the metrics."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+from prometheus_client import CollectorRegistry, exposition
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from backends.clock import Clock
+from snapshots.maintenance.mirror.copy import Outcome
+from volumes.host import status_server
+
+
+class Report(Struct):
+    names: list[Outcome] = []  # of the last run that got that far
+    succeeded_at: datetime | None = None  # the start of the last run in which no name failed
+    error: str | None = None
+    sent_bytes: int = 0
+    setbacks: int = 0
+
+    def add(self, outcomes: list[Outcome]) -> None:
+        self.names = outcomes
+        self.sent_bytes += sum(each.sent_bytes for each in outcomes)
+        self.setbacks += sum(bool(each.warning) for each in outcomes)
+
+
+@dataclass(eq=False)
+class _Metrics(Collector):
+    report: Report
+    clock: Clock
+
+    def collect(self) -> Iterator[Metric]:
+        report, now = self.report, self.clock.now()
+        ages = GaugeMetricFamily(
+            "ridealong_mirror_copy_age_seconds", "Since it equalled its source.", labels=["name"]
+        )
+        for each in report.names:
+            if each.mirrored_at and each.result != "destroyed":
+                ages.add_metric([each.name], (now - each.mirrored_at).total_seconds())
+        yield ages
+        yield GaugeMetricFamily(
+            "ridealong_mirror_last_success_timestamp_seconds",
+            "When the last run began in which no name failed, or 0.",
+            report.succeeded_at.timestamp() if report.succeeded_at else 0,
+        )
+        yield CounterMetricFamily("ridealong_mirror_sent_bytes", "Copied.", report.sent_bytes)
+        yield CounterMetricFamily(
+            "ridealong_mirror_setbacks", "Names destroyed, begun anew or put back.", report.setbacks
+        )
+
+
+def serve_http(report: Report, clock: Clock, host: str, port: int) -> AbstractContextManager[int]:
+    registry = CollectorRegistry()
+    registry.register(_Metrics(report, clock))
+    return status_server.serve_status(
+        (host, port),
+        unhealthy=lambda: None,
+        unready=lambda: None,
+        status=lambda: msgspec.json.encode(report),
+        metrics=lambda: exposition.generate_latest(registry),
+    )

@@ -1,0 +1,1 @@
+"""`mirror`: a second copy of whole histories, which trusts nothing about its source."""
