@@ -34,7 +34,7 @@ image:
 
 test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio git promtool helm
+	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm
 	$(RUN) pytest -n 3 $(ARGS)
 
 root-test:

@@ -26,6 +26,7 @@ class Tool:
     broken: tuple[tuple[int, ...], ...] = ()
     debian: tuple[str, ...] = ()  # packages to try instead, for what conda-forge lacks
     whole: bool = False  # it needs all of those packages, and the libraries that they depend on
+    npm: bool = False  # the package is npm's
 
 
 KNOWN = {
@@ -60,6 +61,8 @@ KNOWN = {
     "mkfs.xfs": Tool("xfsprogs", "-V", r"version (\d+)", (5,), debian=("xfsprogs",), whole=True),
     "mkfs.ext4": Tool("e2fsprogs", "-V", r"mke2fs (\d+)\.(\d+)", (1, 44)),
     "helm": Tool("kubernetes-helm", "version", r'Version:"v(\d+)\.(\d+)', (3, 14)),
+    # Later ones need a newer Node.
+    "azurite-blob": Tool("azurite@3.35.0", "--version", r"(\d+)\.(\d+)", (3, 35), npm=True),
     "minio": Tool(
         "minio-server 2025.01.20.*",
         "--version",
@@ -68,6 +71,7 @@ KNOWN = {
         broken=((2025, 9, 6),),  # It refuses every conditional create.
     ),
 }
+NODE = Tool("nodejs 22.*", "--version", r"v(\d+)", (20,))
 
 
 def main(names):
@@ -98,7 +102,7 @@ def is_fit(program, tool):
 
 
 def install(name, tool):
-    source = "Debian" if tool.debian else "conda-forge"
+    source = "Debian" if tool.debian else "npm" if tool.npm else "conda-forge"
     print(f"Installing {name} from {source} into .tools", file=sys.stderr, flush=True)
     prefix, cache = TOOLS / name, TOOLS / "cache"
     for leftover in (prefix, cache):
@@ -109,6 +113,8 @@ def install(name, tool):
             unpack_whole(tool.debian, prefix, cache)
         elif tool.debian:
             unpack(name, tool.debian, prefix, cache)
+        elif tool.npm:
+            install_from_npm(name, tool.package, prefix, cache)
         else:
             asyncio.run(fetch([tool.package], prefix, cache))
     except Exception as error:  # rattler's errors share no base class.
@@ -118,6 +124,25 @@ def install(name, tool):
     if not is_fit(program, tool):
         sys.exit(f"The {name} from {source} does not run here; {remedy}")
     return program
+
+
+def install_from_npm(name, package, prefix, cache):
+    """Node comes from PATH, or else from conda-forge. A script in bin/ runs the program with it."""
+    programs = prefix / "bin"
+    if is_fit("node", NODE) and shutil.which("npm"):
+        programs.mkdir(parents=True)
+        (programs / "node").symlink_to(Path(shutil.which("node")).absolute())
+    else:
+        asyncio.run(fetch([NODE.package], prefix, cache))
+    npm = ["npm", "install", "--prefix", prefix / "npm", "--cache", cache / "npm", package]
+    quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
+    env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
+    subprocess.run([*npm, "--ignore-scripts", *quiet], env=env, check=True, stdout=sys.stderr)
+    (programs / name).write_text(
+        '#!/bin/sh\nbin=$(dirname "$(readlink -f "$0")")\n'
+        f'exec "$bin/node" "$bin/../npm/node_modules/.bin/{name}" "$@"\n'
+    )
+    (programs / name).chmod(0o755)
 
 
 def own_apt(cache):
