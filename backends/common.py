@@ -21,6 +21,8 @@ OUTAGE_REMEDY = "check that the store is up and can be reached from here"
 # Error texts may quote a credential. Each pattern also hides the rest of its line.
 _CREDENTIAL = re.compile(
     r"(AWS4-[A-Z0-9-]+ |\bCredential=|\bSignature=|\bBearer |\bAuthorization['\"]?[:=]"
+    r"|\bSharedKey |\bAccountKey=|SharedAccessSignature=|(\b|%26|%3F)sig(=|%3D)"
+    r"|client_(secret|assertion)['\"]?[:=]"
     r"|security-token['\"]?[:=]|(access|refresh|id)_token['\"]?[:=]|header value:? b?['\"]).*",
     re.IGNORECASE,
 )
@@ -66,8 +68,9 @@ def denied(store: str, cause: object, remedy: str) -> AccessDenied:
 
 
 def missing_bucket(store: str) -> MissingBucket:
+    bucket = "container" if store.startswith("az:") else "bucket"
     return MissingBucket(
-        f"the bucket of store {store} does not exist; "
+        f"the {bucket} of store {store} does not exist; "
         "create it, or correct RIDEALONG_STORE or the endpoint"
     )
 
@@ -176,11 +179,21 @@ def reply_size(store: str, headers: Mapping[str, str], offset: int, length: int 
 
 def age_s(date_header: str | None, written: datetime | None, rounding_s: float) -> float | None:
     """An object's age. Both times come from the store, so this node's clock plays no part."""
-    if date_header is None or written is None:
+    if (now := http_time(date_header)) is None or written is None:
         return None
+    elapsed = now - written.replace(tzinfo=written.tzinfo or UTC)
+    return max(0.0, elapsed.total_seconds() - rounding_s)
+
+
+def http_time(text: str | None) -> datetime | None:
     try:
-        now = parsedate_to_datetime(date_header)
+        time = parsedate_to_datetime(text or "")
     except ValueError:
         return None
-    elapsed = now.replace(tzinfo=now.tzinfo or UTC) - written.replace(tzinfo=written.tzinfo or UTC)
-    return max(0.0, elapsed.total_seconds() - rounding_s)
+    return time.replace(tzinfo=time.tzinfo or UTC)
+
+
+def strong_etag(etag: str) -> str:
+    """The ETag without the weak mark, which a compressing proxy adds and the store lacks."""
+    bare = etag.removeprefix("W/").strip('"')
+    return f'"{bare}"'

@@ -43,6 +43,11 @@ class Credentials:
             return {n: _clean(_read(f)) if f.exists() else None for n, f in files.items()}
         return {name: self.get(name) for name in names}
 
+    def alternatives(self, *names: str) -> dict[str, str | None]:
+        """Values of which one is enough. If the Secret has any, all come from the Secret."""
+        folder = self.secret_dir
+        return self.keys(*(name for name in names if folder and (folder / name).exists()), *names)
+
     def ca_bundle(self, variable: str) -> str | None:
         """A file of the CAs to trust, or None for the usual ones.
 

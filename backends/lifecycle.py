@@ -15,6 +15,7 @@ class Lifecycle:
     expires_old_versions: bool | None = None
     expires_current: bool | None = None
     soft_delete_days: float | None = 0
+    cold_tier: str | None = None  # where new objects go, if that bills for a least number of days
 
     def troubles(self) -> list[str]:
         """A sentence or two for each thing that loses data or costs money."""
@@ -36,6 +37,11 @@ class Lifecycle:
                 f"Soft delete is on, so {billed} for {self.soft_delete_days:g} days more. "
                 "Turn it off if you do not want that."
             )
+        if self.cold_tier:
+            said.append(
+                f"New objects go to the {self.cold_tier} tier, so {billed} for a month or more. "
+                "Make Hot the account's default tier."
+            )
         return said
 
     def summary(self) -> str:
@@ -44,7 +50,8 @@ class Lifecycle:
             return "These credentials may not read the bucket's versioning or soft delete."
         versions = "Old versions expire" if self.versioned else "The bucket keeps no old versions"
         if self.expires_current is None:
-            return f"{versions}. These credentials may not read its lifecycle rules."
+            also = " or soft delete" if self.soft_delete_days is None else ""
+            return f"{versions}. These credentials may not read its lifecycle rules{also}."
         return f"{versions}, and no rule expires current objects."
 
 

@@ -10,7 +10,7 @@ from typing import IO
 
 from backends.errors import RidealongError
 from backends.pacing import pacer_of
-from backends.store import Download, Entry, Store, Versioned, copy_within
+from backends.store import Download, Entry, Store, Versioned, copy_within, restic_variables
 
 KINDS = ("get", "put", "swap", "list", "delete")
 
@@ -41,6 +41,9 @@ class MeteredStore:
 
     def restic_url(self, folder: str) -> str:
         return self._store.restic_url(folder)
+
+    def restic_variables(self) -> dict[str, str]:
+        return restic_variables(self._store)
 
     def _add(self, counter: Counter[str], name: str, amount: int = 1) -> None:
         with self._lock:

@@ -97,5 +97,6 @@ def _tidy(store: Store, keys: list[str], clock: Clock) -> None:
 def _unfit(store: Store, behaviour: str) -> UnfitStore:
     return UnfitStore(
         f"store {store.url} {behaviour}, so it cannot keep to one writer; use a store with "
-        "conditional writes, such as Amazon S3, Cloud Storage through gs://, or a recent MinIO"
+        "conditional writes, such as Amazon S3, Cloud Storage through gs://, Azure through az://, "
+        "or a recent MinIO"
     )

@@ -9,7 +9,7 @@ from backends import common
 from backends.clock import Clock
 from backends.errors import StoreUnavailable
 from backends.pacing import pacer_of
-from backends.store import Download, Entry, Store, Versioned, copy_within
+from backends.store import Download, Entry, Store, Versioned, copy_within, restic_variables
 
 T = TypeVar("T")
 
@@ -70,6 +70,9 @@ class PatientStore:
 
     def restic_url(self, folder: str) -> str:
         return self._store.restic_url(folder)
+
+    def restic_variables(self) -> dict[str, str]:
+        return restic_variables(self._store)
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
         """A broken download resumes where it stopped, so use this only for write-once keys."""

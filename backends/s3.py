@@ -74,7 +74,8 @@ class S3Store:
         reply = self._get(key, {})
         date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
         age_s = common.age_s(date, reply.get("LastModified"), rounding_s=1)
-        return Versioned(self._download(key, reply, 0, None).read(), _version(reply), age_s)
+        version = common.strong_etag(reply["ETag"])
+        return Versioned(self._download(key, reply, 0, None).read(), version, age_s)
 
     def swap(self, key: str, data: bytes, version: str | None, *, hurried: bool = False) -> str:
         # MinIO before September 2025 lets If-Match create a missing key. A HEAD could not tell
@@ -219,7 +220,7 @@ class S3Store:
             raise (NotFound if refusal.args == ("NoSuchKey",) else Conflict)(key) from None
         if not reply.get("ETag"):
             raise common.unfit(self._where, "it accepted an object without giving an ETag")
-        return _version(reply)
+        return common.strong_etag(reply["ETag"])
 
     def _connect(self) -> Any:
         """Connect at first use, since finding credentials may need the network. Connect again when
@@ -242,9 +243,3 @@ class S3Store:
         except s3_errors.CAUGHT as error:
             need = common.Need(right, f"s3://{self._bucket}/{self._prefix}{key}")
             raise s3_errors.translate(error, self._where, need, expected) from error
-
-
-def _version(reply: Any) -> str:
-    """The ETag without the weak mark, which a compressing proxy adds and the store lacks."""
-    bare = reply["ETag"].removeprefix("W/").strip('"')
-    return f'"{bare}"'

@@ -90,6 +90,11 @@ class Store(Protocol):
         """Remove an object. A missing one is no error."""
 
 
+def restic_variables(store: Store) -> dict[str, str]:
+    """What stock restic must be told beside `restic_url`, if anything. It holds no secret."""
+    return dict(getattr(store, "restic_variables", dict)())
+
+
 def copy_within(store: Store, source: str, target: str) -> None:
     """Have the store copy an object, so that the bytes do not cross the link. Or raise NotFound.
 

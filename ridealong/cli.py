@@ -28,6 +28,7 @@ def overview(
     From outside a cluster, add `--pod POD` or `--claim CLAIM` instead.
     Credentials come from the usual places, such as AWS_ACCESS_KEY_ID.
     For an S3 store other than AWS, set AWS_ENDPOINT_URL.
+    For Azure, set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING.
     """
     if version:
         from importlib import metadata

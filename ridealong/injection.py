@@ -32,7 +32,9 @@ def check_variables(variables: Mapping[str, str]) -> None:
     settings.schedule()
     settings.hooks()
     if settings.store_url().scheme == "file":
-        raise BadSettings("RIDEALONG_STORE: a folder cannot follow a pod. Use s3:// or gs://.")
+        raise BadSettings(
+            "RIDEALONG_STORE: a folder cannot follow a pod. Use s3://, gs:// or az://."
+        )
 
 
 def defaults(image: str | None) -> Defaults:

@@ -27,7 +27,12 @@ class Option:
 
 
 STORE = (
-    Option("store", "URL", "s3://bucket/prefix, gs://bucket/prefix or file:///folder. Required."),
+    Option(
+        "store",
+        "URL",
+        "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder. "
+        "Required.",
+    ),
     Option("name", "NAME", "The identity that follows the pod, such as team/gitea-0. Required."),
     Option(
         "password_file",

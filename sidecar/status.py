@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from backends.errors import RidealongError
-from backends.store import Store
+from backends.store import Store, restic_variables
 from sidecar.conditions import Condition, type_of
 from snapshots.history.head import CommitRef, Head, Run, Time, VersionedHead
 from snapshots.repository.layout import Layout
@@ -148,4 +148,6 @@ def _restic_command(name: str, store: Store, head: Head) -> str | None:
         return None
     repository = store.restic_url(Layout(name).repository(head.history).rstrip("/"))
     restore = ("restore", head.totals.restic_id, "--sparse", "--target", "restored")
-    return shlex.join(["restic", "--repo", repository, "--no-lock", *restore])
+    variables = [f"{name}={value}" for name, value in restic_variables(store).items()]
+    env = ["env", *variables] if variables else []
+    return shlex.join([*env, "restic", "--repo", repository, "--no-lock", *restore])

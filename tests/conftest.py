@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
 _AMBIENT = (
     "API_ENDPOINT_OVERRIDE",
     "AWS_",
+    "AZURE_",
     "GCE_",
     "GOOGLE_",
     "KUBERNETES_",
@@ -39,6 +40,7 @@ def pytest_configure():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
+        AZURE_TOKEN_CREDENTIALS="WorkloadIdentityCredential",
         BOTO_CONFIG=os.devnull,
         GOOGLE_APPLICATION_CREDENTIALS="/nonexistent/credentials.json",
     )
@@ -84,6 +86,19 @@ def gcs(tmp_path_factory):
 def bare_gcs(tmp_path_factory):
     """An emulator that ignores conditional writes."""
     with servers.run_bare_gcs(tmp_path_factory.mktemp("bare-gcs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with servers.run_azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tls_azurite(tmp_path_factory):
+    """An identity's token is sent only over HTTPS, and stock restic knows nothing else."""
+    with servers.run_azurite(tmp_path_factory.mktemp("tls-azurite"), tls=True) as server:
         yield server
 
 

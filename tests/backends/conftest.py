@@ -22,12 +22,13 @@ def connect(request, monkeypatch, tmp_path):
         if "gcs" in kind:
             # Swaps of one key are spaced by this clock, which spares the tests the wait.
             return GcsStore(StoreUrl("gs", bucket, prefix), timeout_s, FakeClock())
-        return open_store(StoreUrl("s3", bucket, prefix), timeout_s)
+        scheme = "az" if "azurite" in kind else "s3"
+        return open_store(StoreUrl(scheme, bucket, prefix), timeout_s)
 
     return connect
 
 
-@pytest.fixture(params=["minio", "gcs"])
+@pytest.fixture(params=["minio", "gcs", "azurite"])
 def remote(request):
     return request.param
 

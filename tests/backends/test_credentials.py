@@ -173,6 +173,7 @@ def test_a_bad_ca_names_its_variable(tls_minio, value):
         ("delete", "s3:DeleteObject", "storage.objects.delete"),
     ],
 )
+@pytest.mark.parametrize("remote", ["minio", "gcs"])
 def test_a_denial_names_the_key_and_one_right(remote, proxy, proxied, call, s3_right, gcs_right):
     proxy.fault(403)
     with pytest.raises(AccessDenied) as raised:
@@ -182,6 +183,7 @@ def test_a_denial_names_the_key_and_one_right(remote, proxy, proxied, call, s3_r
     assert str(raised.value).endswith(f"; allow these credentials {right} for {proxied.url}/{key}")
 
 
+@pytest.mark.parametrize("remote", ["minio", "gcs"])
 def test_a_right_that_the_store_names_is_the_one_given(remote, proxy, proxied):
     said = "<Message>User: x is not authorized to perform: kms:GenerateDataKey on y</Message>"
     s3 = Reply(403, {}, f"<Error><Code>AccessDenied</Code>{said}</Error>".encode())

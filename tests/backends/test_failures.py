@@ -1,4 +1,4 @@
-"""How the S3 and GCS adapters name what goes wrong. Nothing here may look like a missing key."""
+"""How the adapters name what goes wrong. Nothing here may look like a missing key."""
 
 import io
 import json

@@ -12,7 +12,7 @@ from backends.errors import Conflict, MissingBucket, NotFound, StoreUnavailable
 from backends.store import Entry, copy_within
 from tests.backends.calls import assert_every_call_fails
 
-SERVERS = ["minio", "tls_minio", "moto", "gcs"]
+SERVERS = ["minio", "tls_minio", "moto", "gcs", "azurite"]
 ALL = ["memory", "file", *SERVERS]
 ATOMIC = [kind for kind in ALL if kind != "moto"]
 

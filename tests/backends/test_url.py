@@ -14,6 +14,7 @@ from backends.url import StoreUrl, parse_store_url
         ("s3://bucket/", ("s3", "bucket", ""), "s3://bucket"),
         (" S3://bucket//a//B/ \n", ("s3", "bucket", "a/B"), "s3://bucket/a/B"),
         ("gs://my_bucket.x/me@home", ("gs", "my_bucket.x", "me@home"), "gs://my_bucket.x/me@home"),
+        ("AZ://my-container/a/\n", ("az", "my-container", "a"), "az://my-container/a"),
         ("file:////srv//my data/", ("file", "/srv/my data", ""), "file:///srv/my data"),
     ],
 )
@@ -36,6 +37,13 @@ def test_urls_as_people_type_them(text, parts, canonical):
         ("s3:example.com/bucket", "AWS_ENDPOINT_URL"),
         ("s3:http://example.com/bucket", "AWS_ENDPOINT_URL"),
         ("s3://minio:9000/bucket", "AWS_ENDPOINT_URL"),
+        ("https://name.blob.core.windows.net/data?sig=hunter2", "az://container/prefix, and"),
+        ("abfss://data@name.dfs.core.windows.net/a", "AZURE_STORAGE_ACCOUNT"),
+        ("az://name.blob.core.windows.net/data", "AZURE_STORAGE_ACCOUNT"),
+        ("azure:data:/prefix", "AZURE_STORAGE_ACCOUNT"),
+        ("AccountName=name;AccountKey=hunter2", "no scheme"),
+        ("az://azurite:10000/data", "AZURE_STORAGE_SERVICE_ENDPOINT"),
+        ("az://My_Data", "container name"),
         ("s3://", "no bucket"),
         ("s3:///prefix", "no bucket"),
         ("s3://my bucket", "bucket name"),
@@ -59,7 +67,8 @@ def test_a_bad_url_gets_its_cause_and_no_secret_back(text, hint):
 
 
 @pytest.mark.parametrize(
-    ("url", "loaded"), [("file:///x", ""), ("s3://b", "botocore"), ("gs://b", "google.auth")]
+    ("url", "loaded"),
+    [("file:///x", ""), ("s3://b", "botocore"), ("gs://b", "google.auth"), ("az://box", "azure")],
 )
 def test_opening_loads_one_sdk_and_uses_no_network(url, loaded):
     script = f"""
@@ -71,6 +80,6 @@ def forbid(event, arguments):
 
 sys.addaudithook(forbid)
 open_store(parse_store_url({url!r}), 1)
-print(*(name for name in ("boto3", "botocore", "google.auth") if name in sys.modules))
+print(*(name for name in ("azure", "boto3", "botocore", "google.auth") if name in sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == loaded

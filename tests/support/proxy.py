@@ -29,6 +29,13 @@ _S3_CODES = {
     501: "NotImplemented",
     503: "SlowDown",
 }
+_AZURE_CODES = {
+    401: "InvalidAuthenticationInfo",
+    403: "AuthorizationPermissionMismatch",
+    404: "BlobNotFound",
+    412: "ConditionNotMet",
+    503: "ServerBusy",
+}
 
 
 @dataclass
@@ -55,6 +62,12 @@ def gcs_error(status, message):
 def s3_error(status, code):
     body = f"<Error><Code>{code}</Code><Message>Injected fault</Message></Error>".encode()
     return Reply(status, {"content-type": "application/xml"}, body)
+
+
+def azure_error(status, code):
+    reply = s3_error(status, code)
+    reply.headers["x-ms-error-code"] = code
+    return reply
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -254,6 +267,8 @@ class FaultProxy(Proxy):
                 return reply
             case int() as status if "/storage/v1/" in path:
                 return gcs_error(status, "Injected fault")
+            case int() as status if "x-ms-version" in request.headers:
+                return azure_error(status, _AZURE_CODES.get(status, "InternalError"))
             case int() as status:
                 return s3_error(status, _S3_CODES.get(status, "InternalError"))
             case "lose_reply":

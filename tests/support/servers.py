@@ -1,5 +1,6 @@
 """Real store servers on loopback. One that cannot start fails the tests that need it."""
 
+import base64
 import os
 import shutil
 import socket
@@ -8,10 +9,12 @@ import sys
 import time
 import uuid
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import boto3
 import requests
+from azure.storage.blob import BlobServiceClient, generate_container_sas
 from botocore.config import Config
 
 from tests.support.gcs_proxy import GenerationProxy
@@ -19,6 +22,8 @@ from tests.support.tls import private_ca
 
 ACCESS_KEY = "ridealong-test"
 SECRET_KEY = "ridealong-test-secret"
+AZURE_ACCOUNT, AZURE_SUFFIX = "ridealong", "azure.test"
+AZURE_KEY = base64.b64encode(SECRET_KEY.encode() + b"?").decode()
 _START_TIMEOUT_S = 60
 # PR_SET_PDEATHSIG with SIGKILL, so that a server cannot outlive a test run that is killed.
 _DIE_WITH_PARENT = (
@@ -75,6 +80,26 @@ class GcsServer:
         url = f"{self.endpoint}/storage/v1/b?project=test"
         requests.post(url, json={"name": name}, timeout=30).raise_for_status()
         return name
+
+
+class AzureServer:
+    def __init__(self, endpoint, ca=None):
+        self.endpoint, self.ca = endpoint, ca
+        self.account_url = f"{endpoint}/{AZURE_ACCOUNT}"
+        text = f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY};BlobEndpoint={self.account_url}"
+        self.env = {"AZURE_STORAGE_CONNECTION_STRING": text}
+        self.env |= {"REQUESTS_CA_BUNDLE": str(ca)} if ca else {}
+        self.client = BlobServiceClient.from_connection_string(
+            text, api_version="2023-11-03", connection_verify=str(ca) if ca else True
+        )
+
+    def sas(self, container, rights="rwdl", starts=timedelta(days=-1), ends=timedelta(hours=1)):
+        now = datetime.now(UTC)
+        terms = {"permission": rights, "start": now + starts, "expiry": now + ends}
+        return generate_container_sas(AZURE_ACCOUNT, container, AZURE_KEY, **terms)
+
+    def new_bucket(self):
+        return self.client.create_container(_bucket_name()).container_name
 
 
 @contextmanager
@@ -134,6 +159,28 @@ def run_gcs(folder):
 
 
 @contextmanager
+def run_azurite(folder, tls=False):
+    """Over TLS it also takes tokens, and answers to a host name of Azure's form."""
+    program = shutil.which("azurite-blob")
+    if program is None:
+        raise RuntimeError("azurite-blob is not on PATH; `make test` installs it")
+    env, certs = {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}, folder / "certs"
+    ca = private_ca(certs, f"{AZURE_ACCOUNT}.blob.{AZURE_SUFFIX}") if tls else None
+    with reserved_port() as port:
+        command = [program, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+        command += ["--disableTelemetry", "--inMemoryPersistence"]
+        command += [
+            "--blobKeepAliveTimeout",
+            "3600",
+        ]  # or it may close a connection as it is reused
+        if tls:
+            command += ["--oauth", "basic"]
+            command += ["--cert", certs / "public.crt", "--key", certs / "private.key"]
+        with _serving(command, folder, port, None, env, ca) as endpoint:
+            yield AzureServer(endpoint, ca)
+
+
+@contextmanager
 def _serving(command, folder, port, health_path, env=None, ca=None):
     endpoint = f"{'https' if ca else 'http'}://127.0.0.1:{port}"
     log_path = folder / "server.log"
@@ -148,7 +195,7 @@ def _serving(command, folder, port, health_path, env=None, ca=None):
         )
     try:
         deadline = time.monotonic() + _START_TIMEOUT_S
-        while not _answers(endpoint + health_path, ca):
+        while not _answers(endpoint, health_path, ca):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{command} did not start:\n{log_path.read_text()}")
             time.sleep(0.05)
@@ -158,9 +205,11 @@ def _serving(command, folder, port, health_path, env=None, ca=None):
         process.wait()
 
 
-def _answers(url, ca):
+def _answers(endpoint, health_path, ca):
+    """For a server with no health path, any answer will do."""
     try:
-        return requests.get(url, timeout=5, verify=str(ca) if ca else True).ok
+        url = endpoint + (health_path or "/")
+        return requests.get(url, timeout=5, verify=str(ca) if ca else True).ok or not health_path
     except requests.RequestException:
         return False
 

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 
-def private_ca(folder):
+def private_ca(folder, *hosts):
     """Writes the server's files under MinIO's names, and returns the CA's file."""
     folder.mkdir()
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
@@ -34,7 +34,8 @@ def private_ca(folder):
         return builder.sign(ca_key, SHA256()).public_bytes(Encoding.PEM)
 
     signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+    loopback = x509.SubjectAlternativeName([address, *map(x509.DNSName, hosts)])
     ca = folder / "ca.pem"
     ca.write_bytes(certificate(issuer, ca_key, x509.BasicConstraints(True, None), signs))
     (folder / "public.crt").write_bytes(certificate(x509.Name([]), key, loopback))
