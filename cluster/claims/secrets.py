@@ -20,7 +20,10 @@ from volumes.host import linux
 log = logging.getLogger(__name__)
 
 _IN_A_SIDECAR = "/ridealong/secret/"
-_OF_THE_STORE = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST", "REQUESTS_CA_BUNDLE", "RESTIC_PASS")
+_OF_THE_STORE = (
+    *("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_HOST"),
+    *("REQUESTS_CA_BUNDLE", "RESTIC_PASS"),
+)
 _ALSO = (
     *("store", "password", "password-file", "secret-dir", "store-timeout", "checkpoint-interval"),
     *("gc-schedule", "verify-schedule", "verify-share"),

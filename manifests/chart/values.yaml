@@ -41,5 +41,5 @@ csi:
   nodeSelector: {kubernetes.io/os: linux}
   podAnnotations: {}
   # These two are for the controller as well, since it reaches the store too.
-  serviceAccountAnnotations: {}  # such as a workload identity's role
+  serviceAccountAnnotations: {}  # such as a workload identity's role. AKS's also labels the pods
   env: []  # such as HTTPS_PROXY

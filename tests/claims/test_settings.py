@@ -13,6 +13,7 @@ from cluster.claims.errors import BadSize
 from cluster.claims.provision import volume_id
 from cluster.claims.secrets import Secrets
 from cluster.claims.sizes import size_for
+from cluster.claims.stores import environment
 from cluster.errors import ApiError, ClusterUnavailable
 from ridealong.volume_type import PARSERS
 
@@ -94,6 +95,16 @@ def test_a_secret_becomes_variables_and_files_that_rotate(memory):
     assert [path.read_text() for path in memory.glob("*/store/tmp*/key.json")] == ["new"]
     secrets.close()
     assert os.listdir(memory) == []
+
+
+def test_a_claims_process_has_its_secrets_azure_account_and_the_plugins_identity(memory):
+    secret = {"RIDEALONG_STORE": "az://box", "AZURE_ACCOUNT_NAME": "theirs"}
+    identity = {"AZURE_CLIENT_ID": "a", "AZURE_TENANT_ID": "b", "AZURE_FEDERATED_TOKEN_FILE": "c"}
+    keys = ("AZURE_STORAGE_CONNECTION_STRING", "AZURE_ACCOUNT_KEY", "AZURE_CLIENT_SECRET")
+    own = identity | dict.fromkeys(keys, "the plugin's own")
+    found = environment(own, Secrets(Cluster(**secret), "home", memory, own).variables("store"))
+    del found["RIDEALONG_SECRET_DIR"]
+    assert found == secret | identity
 
 
 def test_a_secret_that_cannot_be_used_is_named(memory):

@@ -46,6 +46,16 @@ def test_a_secret_is_enough_for_a_class_and_its_plugin():
     } < options.VARIABLES
 
 
+def test_an_identity_on_aks_labels_each_pod_that_reaches_the_store():
+    def labelled(*values):
+        made = rendered("csi.secret=store", "csi.snapshotterImage=any", *values).values()
+        pods = [o["spec"]["template"] for o in made if o["kind"] in ("Deployment", "DaemonSet")]
+        return [pod["metadata"]["labels"].get("azure.workload.identity/use") for pod in pods]
+
+    identity = r"csi.serviceAccountAnnotations.azure\.workload\.identity/client-id=a"
+    assert (labelled(identity), labelled()) == (["true"] * 3, [None] * 3)
+
+
 def served(kinds=(), pool=(1, 0, 0, 0, False), standby=FOLLOWING):
     conditions = tuple(Condition(kind, START, "") for kind in kinds)
     status = Status(name="n", store="", state="failing", conditions=conditions)

@@ -111,11 +111,19 @@ ROLE = thing(
     "ServiceAccount", "default", metadata={"annotations": {"eks.amazonaws.com/role-arn": "r"}}
 )
 SKIP = "eks.amazonaws.com/skip-containers"
+AKS = "azure.workload.identity/"
+IDENTITY = thing("ServiceAccount", "default", metadata={"annotations": {f"{AKS}client-id": "c"}})
 BY_FOLDER = web(volume=CLAIM, containers=[app(mounts=[{"subPath": "a"}])])
 ON_NODE = thing(
     "PersistentVolume", spec={"claimRef": {"name": "disk"}, "local": {"path": "/srv/a"}}
 )
 ONE_NODE = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["n1"]}
+
+
+def on_aks(skipped=""):
+    workload = web(notes={f"{AKS}skip-containers": skipped})
+    workload["spec"]["template"]["metadata"].setdefault("labels", {})[f"{AKS}use"] = "true"
+    return [workload, IDENTITY]
 
 
 def affinity(rule):
@@ -297,6 +305,9 @@ CASES = [
         [web(notes={SKIP: "app,ridealong"}), ROLE],
         [web(notes={SKIP: "app"}), ROLE],
     ),
+    (f"add the label {AKS}use", [web(), IDENTITY], on_aks()),
+    (f"its containers in {AKS}skip", on_aks(), on_aks("app")),
+    (f"{AKS}skip-containers keeps", on_aks("app; ridealong"), on_aks("app")),
     ("With hostNetwork", [web(hostNetwork=True)], [web()]),
     (
         "mentions port 9477",

@@ -8,6 +8,7 @@ from cluster.inject.request import ASSIGNED
 from cluster.objects import OURS, PREFIX, Object, entries, mapping, number, text
 
 _SKIPPED = "eks.amazonaws.com/skip-containers"
+_AKS = "azure.workload.identity/"
 _PASSWORDS = (
     "RIDEALONG_PASSWORD",
     "RIDEALONG_PASSWORD_FILE",
@@ -87,12 +88,26 @@ def workload_identity(subject: Subject, other: Object) -> Iterator[str]:
     account = text(subject.workload.pod, "serviceAccountName") or "default"
     if not subject.is_beside(other, "ServiceAccount") or name_of(other) != account:
         return
-    if "eks.amazonaws.com/role-arn" in mapping(other, "metadata", "annotations"):
-        skipped = text(subject.annotations, _SKIPPED).replace(",", " ").split()
-        if set(skipped) & set(OURS):
-            yield f"{_SKIPPED} keeps the role from ridealong. List only the app's containers."
-        elif not skipped:
-            yield (
-                f"The app gets the role of service account {account} too, and with it any rights "
-                f"to the store. If it needs none, list its containers in {_SKIPPED}."
-            )
+    annotations = mapping(other, "metadata", "annotations")
+    if "eks.amazonaws.com/role-arn" in annotations:
+        yield from _shared_role(subject, account, _SKIPPED, ",")
+    if f"{_AKS}client-id" not in annotations:
+        return
+    if subject.labels.get(f"{_AKS}use") == "true":
+        yield from _shared_role(subject, account, f"{_AKS}skip-containers", ";")
+    else:
+        yield (
+            f"AKS does not give the pod the identity of service account {account}. If the store "
+            f'needs it, add the label {_AKS}use: "true" to the pod.'
+        )
+
+
+def _shared_role(subject: Subject, account: str, skip: str, separator: str) -> Iterator[str]:
+    skipped = text(subject.annotations, skip).replace(separator, " ").split()
+    if set(skipped) & set(OURS):
+        yield f"{skip} keeps the role from ridealong. List only the app's containers."
+    elif not skipped:
+        yield (
+            f"The app gets the role of service account {account} too, and with it any rights "
+            f"to the store. If it needs none, list its containers in {skip}."
+        )

@@ -10,7 +10,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: ridealong-controller}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: ridealong-controller}
+      labels: {{ include "ridealong.podLabels" (dict "name" "ridealong-controller" "csi" .Values.csi) }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       serviceAccountName: ridealong-controller

@@ -37,7 +37,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: ridealong-node}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: ridealong-node}
+      labels: {{ include "ridealong.podLabels" (dict "name" "ridealong-node" "csi" .Values.csi) }}
       annotations: {{ merge (dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "false") (default dict $csi.podAnnotations) | toJson }}
     spec:
       serviceAccountName: ridealong-node

@@ -20,7 +20,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: ridealong-snapshotter}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: ridealong-snapshotter}
+      labels: {{ include "ridealong.podLabels" (dict "name" "ridealong-snapshotter" "csi" .Values.csi) }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       serviceAccountName: ridealong-snapshotter
