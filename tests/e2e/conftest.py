@@ -13,6 +13,8 @@ _SCHEMES = {
     "moto": "s3",
     "gcs": "gs",
     "bare_gcs": "gs",
+    "azurite": "az",
+    "tls_azurite": "az",
     "file": "file",
 }
 

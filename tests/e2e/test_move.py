@@ -12,7 +12,7 @@ from tests.support.waiting import until
 from volumes.errors import FileError
 
 
-@on("minio", "moto", "gcs", "file")
+@on("minio", "moto", "gcs", "azurite", "file")
 def test_a_planned_move_is_exact_and_needs_no_wait(site):
     old, new = site.pod("old"), site.pod("new")
     sidecar = old.up()
