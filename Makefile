@@ -34,7 +34,7 @@ image:
 
 test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm rsync
+	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm rsync rclone
 	$(RUN) pytest -n 3 $(ARGS)
 
 root-test:

@@ -8,6 +8,7 @@ from ridealong.commands import app as _app_commands  # noqa: F401
 from ridealong.commands import browsing as _browsing_commands  # noqa: F401
 from ridealong.commands import history as _history_commands  # noqa: F401
 from ridealong.commands import kubernetes as _kubernetes_commands  # noqa: F401
+from ridealong.commands import mirror as _mirror_commands  # noqa: F401
 from ridealong.dispatch import app
 from ridealong.dispatch import invoke as invoke
 

@@ -12,6 +12,7 @@ from backends.clock import Clock
 from backends.credentials import Credentials
 from backends.errors import BadSettings, RidealongError
 from cluster.claims.ledger import mirror_entries
+from cluster.claims.secrets import OF_THE_STORE, as_if_mounted_at
 from cluster.claims.stores import environment
 from ridealong import logs, render, values
 from ridealong.settings import Settings
@@ -26,8 +27,7 @@ log = logging.getLogger(__name__)
 
 Work = Callable[[], list[Outcome]]
 
-_TO, _IN_A_SIDECAR = "TO_", "/ridealong/secret/"
-_OF_A_STORE = ("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR_HOST", "REQUESTS_CA_BUNDLE")
+_TO = "TO_"
 _NAP_S = 5.0
 
 
@@ -40,11 +40,10 @@ def target_credentials(settings: Settings, secret_dir: str | None) -> Credential
     if folder:
         if not folder.is_dir():
             raise BadSettings(f"--to-secret-dir ({shown(folder)}) is not a folder.")
-        for file in (file for file in folder.iterdir() if file.name.startswith(_OF_A_STORE)):
-            given[file.name] = os.fsdecode(file.read_bytes()).replace(
-                _IN_A_SIDECAR, f"{folder}/", 1
-            )
-    given = {name: value for name, value in given.items() if name.startswith(_OF_A_STORE)}
+        for file in (file for file in folder.iterdir() if file.name.startswith(OF_THE_STORE)):
+            text = os.fsdecode(file.read_bytes())
+            given[file.name] = as_if_mounted_at(str(folder), file.name, text)
+    given = {name: value for name, value in given.items() if name.startswith(OF_THE_STORE)}
     return Credentials(environment(settings.environ, given), folder) if given or folder else None
 
 

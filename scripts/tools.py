@@ -32,6 +32,7 @@ class Tool:
 KNOWN = {
     "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
     "git": Tool("git", "--version", r"git version (\d+)\.(\d+)", (2, 28)),
+    "rclone": Tool("rclone", "version", r"rclone v(\d+)\.(\d+)", (1, 60)),
     "rsync": Tool(
         "rsync",
         "--version",

@@ -20,7 +20,7 @@ from volumes.host import linux
 log = logging.getLogger(__name__)
 
 _IN_A_SIDECAR = "/ridealong/secret/"
-_OF_THE_STORE = (
+OF_THE_STORE = (
     *("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_HOST"),
     *("REQUESTS_CA_BUNDLE", "RESTIC_PASS"),
 )
@@ -32,7 +32,13 @@ _ALLOWED = frozenset(map(variable, (*_ALSO, *SETTINGS)))
 
 
 def _is_used(name: str) -> bool:
-    return name in _ALLOWED or name.startswith(_OF_THE_STORE)
+    return name in _ALLOWED or name.startswith(OF_THE_STORE)
+
+
+def as_if_mounted_at(folder: str, name: str, value: str) -> str:
+    """A Secret's value, which may name another of its entries by a sidecar's path."""
+    is_file = value.startswith(_IN_A_SIDECAR) and name != "RIDEALONG_PASSWORD"
+    return value.replace(_IN_A_SIDECAR, f"{folder}/", 1) if is_file else value
 
 
 class Secrets:
@@ -64,9 +70,7 @@ class Secrets:
             if key.startswith("RIDEALONG_") and key not in _ALLOWED:
                 raise BadSettings(f"The Secret {name} sets {key}, which a claim cannot have.")
             if _is_used(key):
-                text = os.fsdecode(value)
-                is_file = text.startswith(_IN_A_SIDECAR) and key != "RIDEALONG_PASSWORD"
-                found[key] = text.replace(_IN_A_SIDECAR, f"{folder}/", 1) if is_file else text
+                found[key] = as_if_mounted_at(folder, key, os.fsdecode(value))
         return found | {"RIDEALONG_SECRET_DIR": folder}
 
     def refresh(self) -> None:

@@ -22,6 +22,20 @@ nodeSelector: {}
 tolerations: []
 podAnnotations: {}
 
+# Second copies: docs/second-copy.md.
+mirrors: []
+# - name: offsite
+#   namespace: ridealong-mirror  # not this release's, whose Secrets every node's plugin can read
+#   secret: source  # there: the store, keys that can only read it, and perhaps the password
+#   toSecret: copy  # there: the copy's RIDEALONG_STORE and keys
+#   prefix: ""  # of the names, such as a namespace
+#   schedule: "@hourly"
+#   keepFor: 30d
+#   serviceAccountName: ""  # one of yours, for a workload identity
+#   podLabels: {}
+#   podAnnotations: {}
+#   resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 1Gi}}
+
 # The volume type: docs/volume-type.md.
 csi:
   # A Secret in this release's namespace, with the store and the password. Naming one adds the

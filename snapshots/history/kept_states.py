@@ -74,7 +74,7 @@ class PastRemote(Remote):
         return cls(**same, content=state.read(remote))
 
     def peek_head(self) -> VersionedHead | None:
-        return self.content.head and VersionedHead(self.content.head, "past", None)
+        return VersionedHead(self.content.head, "past", None) if self.content.head else None
 
     def swap_head(self, *_: object, **__: object) -> VersionedHead | None:
         raise BadSettings("A state that a mirror keeps cannot be changed.")

@@ -24,7 +24,7 @@ def holding(remote: Remote, at: str | datetime | None) -> Remote:
             :1
         ]
     else:
-        candidates = sorted(reversed(states), key=lambda s: not (s.commit or "").startswith(at))
+        candidates = sorted(states, key=lambda s: ((s.commit or "").startswith(at), s.time))[::-1]
     for state in candidates:
         if best and isinstance(at, str):
             break

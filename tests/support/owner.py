@@ -26,6 +26,23 @@ def content_of(seed):
     return random.Random(seed).randbytes(100_000)
 
 
+def stock_restic(remote, root, *arguments):
+    """On a copy of everything in the store, whether the head reaches it or not."""
+    with tempfile.TemporaryDirectory() as folder:
+        for entry in remote.store.list(root):
+            file = Path(folder, entry.key.removeprefix(root))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(remote.store.get(entry.key).read())
+        done = subprocess.run(
+            ["restic", "--repo", folder, "--no-lock", "--no-cache", *arguments],
+            env=os.environ | {"RESTIC_PASSWORD": remote.password.decode()},
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 class Owner:
     def __init__(self, remote, folder, name="first", keyring=None):
         self.remote, self.folder, self.restic = remote, folder, Restic.find()
@@ -57,21 +74,7 @@ class Owner:
             return Path(folder, "file").read_bytes()
 
     def stock_restic(self, *arguments, root=None):
-        """On a copy of everything in the store, whether the head reaches it or not."""
-        root = root or self.history.root
-        with tempfile.TemporaryDirectory() as folder:
-            for entry in self.remote.store.list(root):
-                file = Path(folder, entry.key.removeprefix(root))
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(self.remote.store.get(entry.key).read())
-            done = subprocess.run(
-                ["restic", "--repo", folder, "--no-lock", "--no-cache", *arguments],
-                env=os.environ | {"RESTIC_PASSWORD": self.remote.password.decode()},
-                capture_output=True,
-                text=True,
-            )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return stock_restic(self.remote, root or self.history.root, *arguments)
 
     def begin(self):
         return self.history.begin(self.history.catalog(self.lease.head))

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from backends.store import restic_variables
 from snapshots.errors import Damaged, NameTaken, Overtaken
 from snapshots.history import kept_states
 from snapshots.history.head import CommitRef, Head, Mirrored, Time, VersionedHead
@@ -35,8 +36,9 @@ class Outcome(Struct):
 
 
 def identity(source: Remote) -> str:
-    """Unlike the store's URL, this has the endpoint."""
-    return source.store.restic_url("").rstrip("/")
+    """Unlike the store's URL, this has the endpoint, or the account."""
+    account = restic_variables(source.store).values()
+    return " ".join([*account, source.store.restic_url("").rstrip("/")])
 
 
 class Copy:
@@ -95,7 +97,7 @@ class Copy:
             return True
         listed = objects.of_source(source, head.history)
         now = source.read_head()
-        if not heads.keeps_all_of(head, now and now.head):
+        if not heads.keeps_all_of(head, now.head if now else None):
             return False
         if lacking := checks.named_by(head) - listed.keys():
             if now and now.head.catalog != head.catalog:
@@ -122,7 +124,7 @@ class Copy:
             target.put(self._begun, b"")
             self._is_begun = True
         wanted = {key: size for key, size in listed.items() if key not in self._copied}
-        master = keyring and keyring.master
+        master = keyring.master if keyring else None
         if not objects.send(source, target, wanted, master, self._progress, on_sent):
             return False
         reached = checks.reached_by(head, target, keyring) if keyring else set()
@@ -152,11 +154,11 @@ class Copy:
             is_changed = not own or heads.essence(own) != heads.essence(self._head)
             outcome.result = "updated" if self._new or is_changed else "unchanged"
             outcome.commit, outcome.mirrored_at = self._head.commit, mark.at
-            trouble = own and heads.setback(own, self._head)
+            trouble = heads.setback(own, self._head) if own else None
         else:
             if own:
                 self._swap(own)  # which tells the store's time
-            outcome.result, trouble = "destroyed", self._new and "has been destroyed"
+            outcome.result, trouble = "destroyed", "has been destroyed" if self._new else None
         if trouble and own and own.mirror:
             outcome.warning = (
                 f"{outcome.name} {trouble}. If that was not meant, the copy still has it as of "

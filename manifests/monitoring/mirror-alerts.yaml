@@ -1,0 +1,26 @@
+# Prometheus rules for `ridealong mirror --schedule`. The three hours suit an hourly schedule.
+groups:
+  - name: ridealong-mirror
+    rules:
+      - alert: RidealongCopyOld
+        expr: ridealong_mirror_copy_age_seconds > 3 * 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "The second copy of {{ $labels.name }} is {{ $value | humanizeDuration }} old"
+      - alert: RidealongMirrorFailing
+        expr: time() - ridealong_mirror_last_success_timestamp_seconds > 2 * 3600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Some names have no current second copy; see the log of {{ $labels.pod }}"
+      - alert: RidealongMirrorDown
+        expr: absent(ridealong_mirror_last_success_timestamp_seconds)
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: No mirror is running, so the second copy is growing old
+      - alert: RidealongSourceSetBack
+        expr: increase(ridealong_mirror_setbacks_total[1d]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A mirrored name was destroyed, begun anew or put back; see the log of {{ $labels.pod }}"
