@@ -62,8 +62,9 @@ def _take(config: Config, remote: Remote) -> tuple[Lease, History | None]:
         if seen and seen.head.has_history:
             if seen.head.lease.holder != holder:
                 raise NameTaken(
-                    f"{where} already has a history, which this pod did not write. Give "
-                    "another --name, or look at that history and `ridealong destroy` it."
+                    f"{where} already has a history, which this pod did not write. Run `migrate "
+                    "--abort`. Then migrate with another --name to keep this pod's files, or apply "
+                    "the workload through `inject` to start from that history instead."
                 )
             history = History.open(remote, seen.head.history)
         elif seen and (left_s := wait_left_s(seen, request, 0)):

@@ -9,7 +9,7 @@ from pathlib import Path
 from backends.clock import Clock
 from backends.errors import BadSettings
 from cluster.api import Api
-from cluster.migrate import claims_plan, empty_dirs, manifests
+from cluster.migrate import binding, claims_plan, empty_dirs, manifests
 from cluster.migrate.claims import ClaimsMigration
 from cluster.migrate.empty_dirs import EmptyDirsMigration
 from cluster.migrate.namespace import Namespace
@@ -40,8 +40,11 @@ class Migration:
         self._command = f"ridealong migrate {subject.title} -n {subject.space.name}"
         self._result: Object = {"workload": subject.title, "plan": [], "done": False}
 
-    def run(self, *, undo: bool, dry_run: bool) -> None:
-        record = self._undoing() if undo else self._planned()
+    def run(self, *, abort: bool, undo: bool, dry_run: bool) -> None:
+        if abort and undo:
+            raise BadSettings("Give --abort or --undo, not both.")
+        record = self._undoing(abort=abort) if abort or undo else self._planned()
+        undo |= abort
         if record is None:
             self._say(f"Nothing of {self._subject.title} is left to migrate.", done=True)
         else:
@@ -71,11 +74,19 @@ class Migration:
         )
         return record
 
-    def _undoing(self) -> Record:
-        if not (record := self._records.read()):
-            raise BadSettings(f"There is no ConfigMap {self._records.name}, so nothing to undo.")
-        if record.claims and not record.empty_dirs:
-            record.claims.undoing = True
+    def _undoing(self, *, abort: bool) -> Record:
+        """Each flag has its own case, so that a repeated --abort never undoes what had finished."""
+        record = self._records.read()
+        if not record or (abort and record.is_finished):
+            raise BadSettings(f"No migration of {self._subject.title} is under way or on record.")
+        claims = None if record.empty_dirs else record.claims
+        if not (abort or record.is_finished or (claims and claims.undoing)):
+            raise BadSettings("That migration has not finished. To give it up, use --abort.")
+        if claims:
+            claims.undoing = True
+            for move in (move for replica in claims.replicas for move in replica.claims):
+                binding.volume_of(self._subject.space, move, move.old_volume)
+                binding.known_claim(self._subject.space, move, move.name)
         return record
 
     def _show_plan(self, record: Record, *, undo: bool) -> None:
@@ -95,10 +106,11 @@ class Migration:
             kept = {move.name: move.new_volume for move in migration.undo()}
             self._records.remove()
             notes = (
-                f"Later writes to {name} are kept in the PersistentVolume {volume}."
+                f"The copy of {name}, with any later writes, stays in the volume {volume}."
                 for name, volume in kept.items()
             )
-            self._say("The old claims are back.", *notes, done=True, kept_volumes=kept)
+            back = "The old claims are back. Name their class in the chart's values again."
+            self._say(back, *notes, done=True, kept_volumes=kept)
             return
         migration.run()
         old = {move.name: move.old_volume for each in plan.replicas for move in each.claims}
@@ -119,12 +131,14 @@ class Migration:
             return injected(workload, plan.flags, self._wishes.defaults, lambda _: None)
 
         migration = EmptyDirsMigration(self._subject, self._records, record, plan, inject)
-        migration.undo() if undo else migration.run()
+        migration.abort() if undo else migration.run()
         record.empty_dirs = None
         self._records.write(record) if record.claims else self._records.remove()
         if undo:
             self._say("The app runs on unprotected. Any save of it stays in the store.", done=True)
             return
+        if plan.unsaved:
+            raise empty_dirs.ended_unsaved(list(plan.unsaved))
         self._say(
             f"Migrated.{_downtime(migration.downtimes)}",
             "From now on, pass this workload's manifest through `ridealong inject` with the same "

@@ -149,7 +149,7 @@ class FolderCopy:
             said = shown(errors.read().replace(b"\n", b" "))
         if "No space left on device" in said:
             raise DiskFull(
-                f"{self.label} does not fit in its new volume. Run `migrate --undo`, and migrate "
+                f"{self.label} does not fit in its new volume. Run `migrate --abort`, and migrate "
                 "with a larger --size."
             )
         if code and code not in _SOME_FILES_FAILED:

@@ -22,19 +22,28 @@ def set_policy(space: Namespace, move: ClaimMove, name: str, policy: str) -> Non
         space.api.patch(f"{VOLUMES}/{name}", {"spec": {"persistentVolumeReclaimPolicy": policy}})
 
 
+def volumes(space: Namespace) -> dict[str, Object]:
+    return {each["metadata"]["name"]: each for each in space.api.items(VOLUMES)}
+
+
+def known_claim(space: Namespace, move: ClaimMove, name: str) -> Object | None:
+    """The claim of that name, which must be on the old volume or on the new."""
+    claim = space.find(space.path(CLAIMS, name))
+    if claim and claim["spec"].get("volumeName") not in (move.old_volume, move.new_volume):
+        raise BadSettings(
+            f"Something else has made the claim {name} anew, and migrate leaves it alone. The "
+            f"earlier data is in the PersistentVolume {move.old_volume}. Only if the new claim "
+            "holds nothing that you need: stop whatever made it, delete it, and run this again."
+        )
+    return claim
+
+
 def unbind(space: Namespace, move: ClaimMove, name: str) -> Object | None:
     """Begin to delete that claim, if it is there, and keep its volume."""
-    if not (claim := space.find(path := space.path(CLAIMS, name))):
-        return None
-    if (volume := claim["spec"].get("volumeName")) not in (move.old_volume, move.new_volume):
-        raise BadSettings(
-            f"Something else has made a new claim {name} meanwhile. The data is safe in the "
-            f"PersistentVolume {move.old_volume}. Stop whatever applies this workload, delete "
-            "that claim, and run the command again."
-        )
-    if "deletionTimestamp" not in claim["metadata"]:
-        set_policy(space, move, volume, "Retain")
-        space.delete(path, claim)
+    claim = known_claim(space, move, name)
+    if claim and not is_leaving(claim):
+        set_policy(space, move, claim["spec"]["volumeName"], "Retain")
+        space.delete(space.path(CLAIMS, name), claim)
     return claim
 
 
@@ -42,7 +51,7 @@ def bind(space: Namespace, move: ClaimMove, wanted: Object) -> None:
     """Make the claim `wanted`, on the volume that it names."""
     name, path = wanted["spec"]["volumeName"], space.path(CLAIMS, move.name)
     found = space.find(path)
-    if not found or found["spec"].get("volumeName") != name or _is_leaving(found):
+    if not found or found["spec"].get("volumeName") != name or is_leaving(found):
         volume_of(space, move, name)
         in_the_way = [move.name, *[move.staging] * (name == move.new_volume)]
         for claim in list(filter(None, (unbind(space, move, each) for each in in_the_way))):
@@ -63,7 +72,7 @@ def keep_field_managers(space: Namespace, path: str, original: Object) -> None:
         space.api.patch(path, {"metadata": {"managedFields": managers}})
 
 
-def _is_leaving(found: Object) -> bool:
+def is_leaving(found: Object) -> bool:
     return "deletionTimestamp" in found["metadata"]
 
 

@@ -10,6 +10,7 @@ from backends.errors import BadSettings, RidealongError
 from cluster.claims import names
 from cluster.claims.objects import VOLUMES
 from cluster.controller.tasks import CONFLICT, unless
+from cluster.errors import Unsaved
 from cluster.inject.workload import Workload
 from cluster.migrate import binding, claims_plan, manifests
 from cluster.migrate.namespace import CLAIMS
@@ -34,34 +35,44 @@ class ClaimsMigration:
 
     def __post_init__(self) -> None:
         self.space = self.subject.space
-        self.downtimes: dict[
-            str, float
-        ] = {}  # by the first claim of each pod that this run stopped
+        self.downtimes: dict[str, float] = {}  # of this run, by each pod's first claim
         self._stopped_at: float | None = None
 
     def _step(self, text: str = "") -> None:
         self.records.write(self.record, text)
 
     def run(self) -> None:
-        for replica in (each for each in self.plan.replicas if each.stage != "done"):
+        while replica := self._next():
             self._stopped_at = None
             if replica.stage != "verified":
                 with self._resuming_on_failure(replica):
                     self._copy(replica)
             self._switch(replica)
-        self._release(manifests.claim_templates(self.record.workload, self.plan))
+        self._release()
+
+    def _next(self) -> Replica | None:
+        """A StatefulSet that was scaled up meanwhile may have made more claims of the old class."""
+        plan, space = self.plan, self.space
+        if plan.old_templates and all(each.stage == "done" for each in plan.replicas):
+            claims = space.api.items(space.path(CLAIMS))
+            old = [each for each in claims if manifests.class_of(each) != plan.storage_class]
+            found = claims_plan.claims_by_volume(self.record.workload, old)
+            chosen = {name: found.get(name, {}) for name in plan.template_names}
+            plan.replicas += claims_plan.replicas(
+                self.record.workload, chosen, binding.volumes(space), space.pods(), plan.size
+            )
+        return next((each for each in plan.replicas if each.stage != "done"), None)
 
     def _copy(self, replica: Replica) -> None:
         """Ends with the app stopped, the copy verified and saved, and the old claims deleted."""
         listed = " and ".join(replica.names)
         self._step(f"Making a new volume for {listed}")
-        self._remove_copier(replica)
+        self._bind_old(replica)
         for move in replica.claims:
             binding.set_policy(self.space, move, move.old_volume, "Retain")
-            binding.bind(self.space, move, manifests.old_claim(move))
             self._make_volume(move)
         if replica.stage == "copying":
-            self._release(Workload(self.record.workload).claim_templates)
+            self._resume()
             self.subject.await_ready()
         node = next((pod.node for pod in self._users(replica) if not pod.finished), None)
         if claims_plan.is_exclusive(replica):
@@ -74,19 +85,32 @@ class ClaimsMigration:
                     pass
         with self._copying(replica, copier, ["--last"]):
             self._stop(replica)
+            held_at = self.subject.generation()
             self._step(f"Copying the rest of {listed}, comparing every byte and saving it")
         self._step(f"Deleting the old {listed}")
+        self._require_still_stopped(replica, held_at)
         self.space.delete(copier.path, copier.whole)
         for move in replica.claims:
             binding.unbind(self.space, move, move.name)
         # No pod can start on a claim that is being deleted, so after this check the copy is final.
-        if self._users(replica) or not self.subject.is_held():
-            raise RidealongError(
-                f"Something started {self.subject.title} again during the copy. Stop whatever "
-                "applies or scales it, and run the command again."
-            )
+        self._require_still_stopped(replica, held_at)
         replica.stage = "verified"
         self._step()
+
+    def _require_still_stopped(self, replica: Replica, held_at: int | None) -> None:
+        if self._users(replica) or self.subject.generation() != held_at:
+            raise Unsaved(
+                f"Something changed or started {self.subject.title} during the last copy. Stop "
+                "whatever applies or scales it, and run the command again."
+            )
+
+    def _bind_old(self, replica: Replica) -> None:
+        self._remove_copier(replica)
+        for move in replica.claims:
+            found = self.space.find(self.space.path(CLAIMS, move.name))
+            if found and binding.is_leaving(found) and self._users(replica):
+                self._stop(replica)  # or the claim would never go, nor a pod ever start again
+            binding.bind(self.space, move, manifests.old_claim(move))
 
     @contextmanager
     def _copying(self, replica: Replica, copier: Pod, flags: list[str]) -> Iterator[None]:
@@ -177,7 +201,7 @@ class ClaimsMigration:
         for move in replica.claims:
             binding.bind(self.space, move, manifests.new_claim(move, self.plan))
         self._step(f"Starting {self.subject.title}")
-        self._release(manifests.claim_templates(self.record.workload, self.plan))
+        self._release()
         self.subject.await_ready()
         if self._stopped_at is not None:
             self.downtimes[replica.names[0]] = self.space.clock.monotonic() - self._stopped_at
@@ -188,8 +212,15 @@ class ClaimsMigration:
         replica.stage = "done"
         self._step()
 
-    def _release(self, templates: list[Object]) -> None:
+    def _release(self) -> None:
+        templates = manifests.claim_templates(self.record.workload, self.plan)
         self.subject.release(self.record, self.records, templates)
+
+    def _resume(self) -> None:
+        """Let the workload run as it last did."""
+        if self.record.held:
+            templates = Workload(self.record.workload).claim_templates
+            self.subject.release(self.record, self.records, templates)
 
     @contextmanager
     def _resuming_on_failure(self, replica: Replica) -> Iterator[None]:
@@ -202,7 +233,7 @@ class ClaimsMigration:
                 if replica.stage == "stopping":
                     self._step("That failed, so the app starts again on its old claims")
                     self._put_back(replica)
-                    self._release(Workload(self.record.workload).claim_templates)
+                    self._resume()
                 elif replica.stage == "copying":
                     self._step()  # a run that has taken over has a copier of the same name
                     self._remove_copier(replica)
@@ -211,31 +242,36 @@ class ClaimsMigration:
             raise
 
     def _put_back(self, replica: Replica) -> None:
-        self._remove_copier(replica)
-        for move in replica.claims:
-            binding.bind(self.space, move, manifests.old_claim(move))
+        self._bind_old(replica)
         replica.stage = "copying"
         self._step()
 
     def undo(self) -> list[ClaimMove]:
-        """Returns the moves whose new volume is kept, since the app may have written to it."""
-        for move in (move for replica in self.plan.replicas for move in replica.claims):
-            binding.volume_of(self.space, move, move.old_volume)  # before anything is stopped
+        """Returns the moves whose new volume is kept, since it may hold the app's writes."""
         for replica in reversed(self.plan.replicas):
             self._step(f"Putting back {' and '.join(replica.names)}")
             ran = bool(self._users(replica))
             if replica.stage != "copying":
                 self._stop(replica)
             self._put_back(replica)
-            self._release(manifests.claim_templates(self.record.workload, self.plan))
+            self._release()
             for move in replica.claims:
                 binding.set_policy(self.space, move, move.old_volume, move.old_policy)
-                if staging := self._staging(move):
-                    if volume := staging["spec"].get("volumeName"):
-                        binding.set_policy(self.space, move, volume, self.plan.reclaim_policy)
-                    self.space.delete(self.space.path(CLAIMS, move.staging), staging)
-                    move.new_volume = ""
+                self._drop_staging(move)
             if ran:  # the later pods may be unready until they too are back
                 self.space.until(partial(self._serves, replica), f"the pod of {replica.names[0]}")
+        self._release()
         self.subject.await_ready()
         return [move for each in self.plan.replicas for move in each.claims if move.new_volume]
+
+    def _drop_staging(self, move: ClaimMove) -> None:
+        if not (staging := self._staging(move)):
+            return
+        if name := staging["spec"].get("volumeName"):
+            # A history that is named after the claim may have an earlier claim's past in it.
+            csi = binding.volume_of(self.space, move, name)["spec"]["csi"]
+            is_kept = csi["volumeAttributes"]["name"] != csi["volumeHandle"]
+            binding.set_policy(self.space, move, name, "Retain" if is_kept else "Delete")
+            move.new_volume = name if is_kept else ""
+            self._step()
+        self.space.delete(self.space.path(CLAIMS, move.staging), staging)

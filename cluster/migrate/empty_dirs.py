@@ -33,6 +33,13 @@ def waiting_pods(pods: list[Pod]) -> list[Pod]:
     return sorted(found, key=lambda pod: (len(pod.name), pod.name), reverse=True)
 
 
+def ended_unsaved(pods: list[str]) -> Unsaved:
+    return Unsaved(
+        f"Something else ended {' and '.join(pods)} before the last save, and an emptyDir goes "
+        "with its pod. `ridealong snapshots` shows whether an earlier save is in the store."
+    )
+
+
 def steps(kind: str, plan: EmptyDirsPlan, pods: list[Pod]) -> Iterator[str]:
     volumes = volume_names(plan.flags)
     for pod in waiting_pods(pods):
@@ -69,7 +76,10 @@ class EmptyDirsMigration:
         return self.space.api.get(self.subject.path)
 
     def run(self) -> None:
-        """The pods are listed anew each time, so that none that came meanwhile is passed over."""
+        """The pods are listed anew each time, so that none that came meanwhile is passed over.
+
+        Any that is left in the plan's `unsaved` was ended by something else.
+        """
         while self.plan.pod or (waiting := waiting_pods(self.subject.pods(self._live()))):
             self.plan.pod = saving = self.plan.pod or Saving(waiting[0].name, waiting[0].uid)
             self._stopped_at = None
@@ -94,11 +104,9 @@ class EmptyDirsMigration:
         if (pod := self._pod(saving)) and not (pod.leaving or pod.finished):
             return pod
         self.plan.pod = None
+        self.plan.unsaved.pop(saving.name, None)
         self._step()
-        raise Unsaved(
-            f"Something else ended {saving.name} before its last save, and its emptyDir went with "
-            "it. `ridealong snapshots` shows whether an earlier save is in the store."
-        )
+        raise ended_unsaved([saving.name])
 
     def _save(self, saving: Saving) -> None:
         self._step(f"Saving {saving.name} while its app runs")
@@ -114,6 +122,8 @@ class EmptyDirsMigration:
             self._step(f"Comparing every file of {saving.name}, and saving the rest")
             session.complete(Request(["migrate-save", "--last"]))
         saving.saved = True
+        if self.plan.unsaved.get(saving.name) == saving.uid:
+            del self.plan.unsaved[saving.name]
         self._step()
 
     @contextmanager
@@ -200,6 +210,12 @@ class EmptyDirsMigration:
             pods = self.subject.pods(self.record.workload)
             return [p for p in pods if p.name == saving.name or self.subject.kind != STATEFUL_SET]
 
+        for pod in waiting_pods(successors()) if self.subject.kind == STATEFUL_SET else ():
+            raise Unsaved(
+                f"Something else replaced {pod.name} after its last save, and it started empty. "
+                "Take out anything that it has been given since, delete it, and run this again: "
+                "its successor restores that save."
+            )
         self.space.until(
             lambda: any(pod.sidecar and pod.serving for pod in successors()),
             f"the successor of {saving.name} to be ready",
@@ -210,11 +226,11 @@ class EmptyDirsMigration:
         self.plan.pod = None
         self._step()
 
-    def undo(self) -> None:
+    def abort(self) -> None:
         if LiveWorkload(self.subject.kind, self._live()).next_pod.sidecar:
             raise BadSettings(
                 f"{self.subject.title} is injected already, and its pods would start empty without "
-                "ridealong. Run the command without --undo to finish."
+                "ridealong. Run the command without --abort to finish."
             )
         if saving := self.plan.pod:
             saving.saved = False

@@ -71,7 +71,7 @@ class Namespace:
         while not (found := condition()):
             if (now := self.clock.monotonic()) > began + self.timeout_s:
                 waited = f"Waited {self.timeout_s:g} s for {what}. {why_not()}".strip()
-                raise TimedOut(f"{waited} Run the command again to go on, or with --undo.")
+                raise TimedOut(f"{waited} Run the command again to go on, or with --abort.")
             if now > said_at + _REMIND_S:
                 said_at = now
                 log.info("%s", f"Waiting for {what}. {why_not()}".strip())

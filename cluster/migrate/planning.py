@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from backends.errors import BadSettings
 from cluster.claims import parameters
-from cluster.claims.objects import VOLUMES
 from cluster.claims.sizes import size_for
 from cluster.controller.claim_tasks import bytes_of
 from cluster.controller.names import NAME as CONTROLLER
@@ -16,7 +15,7 @@ from cluster.inject import request, security, volumes
 from cluster.inject.documents import inject_all
 from cluster.inject.request import Defaults
 from cluster.inject.workload import Warn, Workload
-from cluster.migrate import claims_plan, empty_dirs, manifests, rights
+from cluster.migrate import binding, claims_plan, empty_dirs, manifests, rights
 from cluster.migrate.namespace import CLAIMS
 from cluster.migrate.record import ClaimsPlan, EmptyDirsPlan, Record
 from cluster.migrate.workload import STATEFUL_SET, Subject, is_settled
@@ -143,7 +142,10 @@ class Planner:
         spec = template["spec"] | {"volumes": template["spec"]["volumes"] + lasting}
         if refusal := self._refusal({"metadata": metadata, "spec": spec}):
             raise BadManifest(f"The injected pod would not be admitted. {refusal}")
-        return EmptyDirsPlan(flags, mapping(workload, "spec", "updateStrategy"))
+        unsaved = {
+            pod.name: pod.uid for pod in empty_dirs.waiting_pods(self.subject.pods(workload))
+        }
+        return EmptyDirsPlan(flags, mapping(workload, "spec", "updateStrategy"), unsaved)
 
     def _claims(
         self, record: Record, chosen: Mapping[str, Mapping[int, Object]], ours: Mapping[str, Object]
@@ -160,21 +162,24 @@ class Planner:
         record.image = self._image(None)
         rights.require(space, rights.of_claims(self.subject))
         rights.require(replace(space, name=home_of_driver(space.api)), rights.of_the_driver())
-        found = {each["metadata"]["name"]: each for each in space.api.items(VOLUMES)}
-        replicas = claims_plan.replicas(workload, chosen, found, space.pods(), size)
+        replicas = claims_plan.replicas(
+            workload, chosen, binding.volumes(space), space.pods(), size
+        )
         for move in (move for replica in replicas for move in replica.claims):
             size_for(bytes_of(move.size))
         templates = [
             t for t in Workload(workload).claim_templates if t["metadata"]["name"] in chosen
         ]
-        earlier = record.claims
+        if record.claims:
+            self.warn("After this, --undo goes back from this migration, and not from the last.")
         plan = ClaimsPlan(
             of_class["metadata"]["name"],
             of_class.get("reclaimPolicy", "Delete"),
             0,
             annotations,
-            [*templates, *(earlier.old_templates if earlier else ())],
-            [*(earlier.replicas if earlier else ()), *replicas],
+            templates,
+            replicas,
+            size,
         )
         refusal = None
         for plan.user in self._users(workload, list(chosen)) if replicas else ():
@@ -183,7 +188,22 @@ class Planner:
                 break
         if refusal:
             raise BadManifest(f"The pod that copies would not be admitted. {refusal}")
+        self._require_admitted(workload, plan)
         return plan
+
+    def _require_admitted(self, workload: Object, plan: ClaimsPlan) -> None:
+        """What is deleted must be able to come back, and a policy may be newer than it is."""
+        claims, made = self.subject.space.path(CLAIMS), []
+        for move in plan.replicas[0].claims if plan.replicas else ():
+            made += [(claims, manifests.old_claim(move)), (claims, manifests.new_claim(move, plan))]
+        if self.subject.kind == STATEFUL_SET:
+            new = manifests.again(workload)
+            new["spec"]["volumeClaimTemplates"] = manifests.claim_templates(workload, plan)
+            sets = self.subject.path.rpartition("/")[0]
+            made += [(sets, manifests.again(workload)), (sets, new)]
+        for path, wanted in made:
+            if refusal := self._refusal(wanted, path):
+                raise BadManifest(f"{wanted['metadata']['name']} could not be made anew. {refusal}")
 
     def _users(self, workload: Object, chosen: list[str]) -> list[int | None]:
         """Only root can keep every file's owner, so the app's user is the second choice."""
@@ -223,11 +243,11 @@ class Planner:
             return str(own["image"])
         raise BadSettings("Name your ridealong image with --image, or in RIDEALONG_IMAGE.")
 
-    def _refusal(self, pod: Object) -> str | None:
-        """Ask admission beforehand. A quota may pass once the old pod has gone."""
+    def _refusal(self, wanted: Object, path: str = "") -> str | None:
+        """Ask admission beforehand. A quota may pass once the old object has gone."""
         space = self.subject.space
         try:
-            space.api.post(f"{space.path('pods')}?dryRun=All", pod)
+            space.api.post(f"{path or space.path('pods')}?dryRun=All", wanted)
         except (ClusterDenied, ApiError) as error:
             is_harmless = any(text in str(error) for text in ("exceeded quota", "already exists"))
             return None if is_harmless else str(error)

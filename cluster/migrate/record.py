@@ -59,7 +59,12 @@ class ClaimsPlan(Struct):
     annotations: dict[str, str]  # settings, for the new claims
     old_templates: list[Object]  # the claim templates that change
     replicas: list[Replica]
+    size: str | None = None  # as it was asked for
     undoing: bool = False
+
+    @property
+    def template_names(self) -> list[str]:
+        return [template["metadata"]["name"] for template in self.old_templates]
 
 
 class Saving(Struct):
@@ -73,6 +78,7 @@ class Saving(Struct):
 class EmptyDirsPlan(Struct):
     flags: dict[str, str]  # inject's
     strategy: Object  # a StatefulSet's own, to put back
+    unsaved: dict[str, str]  # the UID of each pod that it began with, until that is saved
     pod: Saving | None = None
 
 
@@ -90,7 +96,7 @@ class Record(Struct):
     def is_finished(self) -> bool:
         claims = self.claims
         going = claims and (claims.undoing or any(r.stage != "done" for r in claims.replicas))
-        return not (going or self.empty_dirs)
+        return not (going or self.empty_dirs or self.held)
 
 
 class Records:

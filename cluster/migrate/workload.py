@@ -90,8 +90,8 @@ class Subject:
         elif live:
             self.space.api.patch(self.path, {"spec": {"replicas": 0}})
 
-    def is_held(self) -> bool:
-        return not (live := self.find()) or self._is_held(live)
+    def generation(self) -> int | None:
+        return live["metadata"]["generation"] if (live := self.find()) else None
 
     def _is_held(self, live: Object) -> bool:
         if self.kind == STATEFUL_SET:

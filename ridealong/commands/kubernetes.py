@@ -56,8 +56,9 @@ def migrate(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")
     ] = False,
+    abort: Annotated[bool, typer.Option("--abort", help="Give up one that is unfinished.")] = False,
     undo: Annotated[
-        bool, typer.Option("--undo", help="Go back to the old claims, or give up halfway.")
+        bool, typer.Option("--undo", help="Go back to the old claims, after one has finished.")
     ] = False,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="For each wait on a pod.")] = "10m",
     as_json: AsJson = False,
@@ -80,7 +81,9 @@ def migrate(
     defaults = injection.defaults(settings.environ.get("RIDEALONG_IMAGE", "").strip() or None)
     given = ((text or "").strip() or None for text in (storage_class, size))
     wishes = Wishes(flags, next(given), next(given), defaults, volume_type.PARSERS)
-    migration.Migration(subject, wishes, as_json=as_json).run(undo=undo, dry_run=dry_run)
+    migration.Migration(subject, wishes, as_json=as_json).run(
+        abort=abort, undo=undo, dry_run=dry_run
+    )
 
 
 @command(hidden=True)

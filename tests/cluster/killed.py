@@ -2,6 +2,7 @@
 
 Runs `ridealong ARGS`, and kills it just after the first change to the cluster, or the start of a
 command in a pod, that the file SEEN does not list yet. Repeated, it dies once at every step.
+With ONLY_AT set, it dies only at a step or a request with that text.
 """
 
 import json
@@ -22,6 +23,8 @@ step, counts = "", Counter()
 
 
 def passed(event):
+    if (last := os.environ.get("ONLY_AT")) and last not in f"{step}: {event}":
+        return
     counts[event := f"{step}: {event}"] += 1
     line = f"{event} #{counts[event]}"
     if line not in SEEN.read_text().splitlines():

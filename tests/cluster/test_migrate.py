@@ -265,3 +265,54 @@ def test_with_the_documented_rights_root_copies_an_exclusive_claim_and_a_native_
     migrate(space, "app", *as_user, "--volumes", "logs", "--secret", "ridealong")
     assert space.ready("app-0").run("cat /logs/last", "beside") == "bye\n"
     assert space.ready("app-0").run(DESCRIBE) == described
+
+
+def killed_at(text, space, tmp_path, *arguments):
+    (seen := tmp_path / "seen").write_text("")
+    command = (sys.executable, "-m", "tests.cluster.killed", seen, "migrate", *arguments)
+    done = call(*command, "-n", space.name, check=False, env={"ONLY_AT": text})
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
+def test_meddling_between_runs_loses_nothing_of_a_claim(space, driver, tmp_path):
+    space.apply(app := redis_on_claims(space))
+    with client_of(space, "app-0") as client:
+        killed_at("migrate-copy", space, tmp_path, "app")
+        assert "use --abort" in migrate(space, "app", "--undo", check=False).stderr
+        assert "stays in the volume" in migrate(space, "app", "--abort").stdout
+        assert migrate(space, "app", "--abort", check=False).returncode == 2
+
+        # The copy is verified, and then the old manifest is applied again, with one more pod.
+        killed_at("Deleting the old", space, tmp_path, "app")
+        app["spec"]["replicas"] = 2
+        space.apply(app)
+        space.ready("app-1").run("echo newcomer > /data/note")
+        client.await_service()
+        space.kubectl("delete", "pvc", "data-app-0", "--wait=false")
+
+        migrate(space, "app")
+        assert not client.lost(space.ready("app-0"))
+    assert space.ready("app-1").run("cat /data/note") == "newcomer\n"
+    classes = space.kubectl("get", "pvc", "-ojsonpath={.items[*].spec.storageClassName}")
+    assert classes == "ridealong ridealong"
+
+
+def test_a_pod_that_something_else_ends_is_never_called_migrated(space, tmp_path):
+    app = chart.plain(stateful_set("app"))
+    app["spec"]["replicas"] = 2
+    space.apply(app)
+    (last := space.ready("app-1")).run("echo saved > /data/note")
+    killed_at("Replacing app-1", space, tmp_path, "app", *FOR_EMPTY_DIRS)
+    last.delete()
+    empty = space.ready("app-1", after=last)
+
+    refused = migrate(space, "app", check=False)
+    assert refused.returncode == 37 and "it started empty" in refused.stderr
+    empty.delete()
+    assert space.ready("app-1", after=empty).run("cat /data/note") == "saved\n"
+
+    (first := space.ready("app-0")).delete()
+    space.ready("app-0", after=first)
+    finished = migrate(space, "app", check=False)
+    assert finished.returncode == 37 and "ended app-0 before the last save" in finished.stderr
+    assert space.get("statefulset", "app")["spec"]["updateStrategy"]["type"] == "RollingUpdate"
