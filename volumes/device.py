@@ -18,6 +18,13 @@ class Written:
 class Device(Protocol):
     """With one, the core needs no look into the app's processes, and sends them no signal."""
 
+    @property
+    def has_cache(self) -> bool:
+        """Whether the app writes to a cache above the files, as with a raw block device."""
+
+    def write_back(self) -> None:
+        """Bring what that cache holds into the files. Never call this during a freeze."""
+
     def writes(self) -> int | None:
         """Write back all dirty pages. Then a number that any write moves, or None if unknown."""
 
@@ -37,5 +44,8 @@ class Device(Protocol):
         """Whether something would still thaw it if this process died."""
 
     def stayed_frozen(self) -> bool: ...
+
+    def doubt(self) -> str | None:
+        """At the end of a freeze: why the files may not be what the app saw at one instant."""
 
     def thaw(self) -> None: ...

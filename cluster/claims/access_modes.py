@@ -16,9 +16,7 @@ def require_access_mode(mode: str) -> None:
         )
 
 
-def require_filesystem(*, raw_block: bool, kind: str = "") -> None:
-    if raw_block:
-        raise BadSettings("volumeMode: Block is not supported. Use Filesystem.")
+def require_filesystem(kind: str) -> None:
     if kind.strip().lower() not in ("", "ext4"):
         raise BadSettings(f"The file system {kind!r} is not supported. Use ext4, or name none.")
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from backends.errors import BadSettings
 from cluster.claims.errors import BadSize, UnknownVolume
+from cluster.claims.modes import require_content
 from cluster.claims.sizes import bytes_on_disk
 from snapshots.errors import WrongPassword
 from snapshots.history.catalog import Commit
@@ -44,8 +45,8 @@ def with_the_class_password(remote: Remote) -> Iterator[None]:
         ) from None
 
 
-def only_volume(remote: Remote, commit: Commit, size: int | None) -> str:
-    """The name of the commit's volume. Raises unless it has just one, which fits in `size`."""
+def only_volume(remote: Remote, commit: Commit, size: int | None, *, block: bool) -> str:
+    """The name of the commit's volume. Raises unless it has just one, of that mode and `size`."""
     name, first = remote.layout.name, commit.volumes[0]
     if len(commit.volumes) > 1:
         command = _clone(remote, f"{name}-{first.name}", "--volume", first.name)
@@ -53,7 +54,8 @@ def only_volume(remote: Remote, commit: Commit, size: int | None) -> str:
             f"{name} has the volumes {', '.join(v.name for v in commit.volumes)}, and a claim has "
             f"one. Run this for each, and use the new names: {command}"
         )
-    if size is not None and (needed := bytes_on_disk(first)) > size:
+    require_content(name, first, block=block)
+    if size is not None and (needed := first.bytes if block else bytes_on_disk(first)) > size:
         raise BadSize(f"{name} needs about {shown_size(needed)}. Ask for more storage.")
     return first.name
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from backends.errors import BadSettings
 from cluster.claims import standbys
+from cluster.claims.modes import BLOCK, MODE, is_block
 from cluster.claims.names import VOLUME
 from cluster.claims.sizes import size_for
 from cluster.objects import PREFIX
@@ -27,7 +28,7 @@ STANDBY_IN_CONTEXT = PREFIX + STANDBY  # a key that earlier plugins pass over
 _OF_EITHER = (*SETTINGS, STANDBY)
 OF_A_CLASS = ("secret", "naming", "destroy-after", *_SWITCHES, *_OF_EITHER)
 OF_A_CLAIM = ("name", "seed-from", "seed-at", *_OF_EITHER)
-_FACTS = ("name", "size", "history", "claim", "volume", "source")
+_FACTS = ("name", "size", "history", "claim", "volume", "source", MODE)
 _SPENT = ("seed-from", "seed-at", "source-id")  # of use only when the volume was made
 KUBERNETES = "csi.storage.k8s.io/"
 SECRET = re.compile(r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?")
@@ -89,10 +90,14 @@ def of_volume(volume_id: str, context: Context, parsers: Parsers) -> dict[str, s
     """Check a context again, since a PersistentVolume may have been written by hand."""
     given = dict(context)
     facts = {key: given.pop(key) for key in _FACTS if key in given}
+    if MODE in facts:
+        facts[MODE] = facts[MODE].strip().lower()
+        if not is_block(facts):
+            raise BadSettings(f"The volume's attribute {MODE} must be {BLOCK}, or be left out.")
     if "size" in facts:
         if not (facts["size"].isascii() and facts["size"].isdecimal()):
             raise BadSettings("The volume's attribute size is not a number of bytes.")
-        size_for(int(facts["size"][:20]))
+        size_for(int(facts["size"][:20]), block=is_block(facts))
     ours = {key: value for key, value in given.items() if "/" not in key and key not in _SPENT}
     return {"name": volume_id} | facts | of_class(ours, parsers)
 

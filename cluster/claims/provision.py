@@ -11,6 +11,7 @@ from backends.errors import BadSettings
 from cluster.claims import adoption, sources
 from cluster.claims.errors import BadSize, Mismatch, UnknownVolume
 from cluster.claims.ledger import Ledger, VolumeEntry
+from cluster.claims.modes import is_block
 from cluster.claims.names import VOLUME
 from cluster.claims.parameters import Context
 from cluster.claims.sizes import size_for
@@ -81,8 +82,8 @@ def made_before(stores: Stores, request: Request) -> VolumeEntry | None:
 def provision(stores: Stores, request: Request, waiting: Waiting) -> VolumeEntry:
     """For a volume that was not `made_before`. If it is interrupted, it can be repeated."""
     context, source = {**request.settings, "name": request.name}, _source(stores, request)
-    least = source.size if source else 0
-    size = size_for(request.required or least, request.limit)
+    least, block = source.size if source else 0, is_block(context)
+    size = size_for(request.required or least, request.limit, block=block)
     if size < least:
         raise BadSize(f"The source has {least:,} bytes. Ask for at least that much.")
     remote, variables = stores.briefly(context), stores.open(context)[1]
@@ -93,12 +94,13 @@ def provision(stores: Stores, request: Request, waiting: Waiting) -> VolumeEntry
         back_to = _rollback_for(remote, seen.head, request, source) if source else None
         with adoption.with_the_class_password(remote):
             commit = SavedCommits(remote).choose(back_to or seen.head.rollback)
-        volume = adoption.only_volume(remote, commit, None if back_to and least else size)
+        room = None if back_to and least else size
+        volume = adoption.only_volume(remote, commit, room, block=block)
         facts = {"history": adoption.take_name(remote, request.id, back_to).history}
     elif "name" in request.settings:
         raise adoption.not_in_this_store(remote)
     elif source:
-        volume = _pin_source(remote.named(source.name), request.id, source, size, waiting)
+        volume = _pin_source(remote.named(source.name), request, source, size, waiting)
         facts = {"source": source.name}
     else:
         volume, facts = VOLUME, {"history": ensure_history(remote, VOLUME, request.id).history}
@@ -118,6 +120,9 @@ def _source(stores: Stores, request: Request) -> Source | None:
         return Source(settings.get("secret"), name, at, f"{name} at {when}" if when else name)
     if "seed-at" in settings:
         raise BadSettings(f"{PREFIX}seed-at needs {PREFIX}seed-from.")
+    if source and source.block not in (None, is_block(settings)):
+        mode = "Block" if source.block else "Filesystem"
+        raise BadSettings(f"The source has volumeMode: {mode}. Give its copy the same.")
     if source and source.secret != settings.get("secret"):
         raise BadSettings("The source's class has another `secret`. Use a class with the same.")
     return source
@@ -141,22 +146,25 @@ def _rollback_for(remote: Remote, head: Head, request: Request, source: Source) 
     )
 
 
-def _pin_source(remote: Remote, id_: str, source: Source, size: int, waiting: Waiting) -> str:
+def _pin_source(
+    remote: Remote, request: Request, source: Source, size: int, waiting: Waiting
+) -> str:
     """Returns the name of its volume. What can be refused is refused before anything is pinned."""
-    label = sources.label_for("copy", id_)
+    label, block = sources.label_for("copy", request.id), is_block(request.settings)
     if not ((seen := remote.read_head()) and seen.head.has_history):
         raise adoption.not_in_this_store(remote)
     at = sources.pinned_commit(remote, label) or source.at
     with adoption.with_the_class_password(remote):
         commit = SavedCommits(remote).choose(at)
-    volume = adoption.only_volume(remote, commit, None if source.size else size)
+    volume = adoption.only_volume(remote, commit, None if source.size else size, block=block)
     sources.hold(remote, at and commit.id, label, waiting)
     return volume
 
 
 def grow(stores: Stores, id_: str, context: Context, required: int, limit: int = 0) -> int:
     """Record the size that the volume has from now on, wherever it is staged. Returns that size."""
-    size, ledger = size_for(required, limit), Ledger(remote := stores.briefly(context))
+    size = size_for(required, limit, block=is_block(context))
+    ledger = Ledger(remote := stores.briefly(context))
     if not (entry := ledger.volume(id_)):  # as for a PersistentVolume that was written by hand
         if not ((seen := remote.read_head()) and seen.head.has_history) or seen.head.deleted:
             raise UnknownVolume("There is no such volume.")

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from cluster.claims.errors import StillWorking, UnknownVolume
 from cluster.claims.ledger import Ledger
+from cluster.claims.modes import is_block
 from cluster.claims.parameters import Context
 from cluster.claims.sizes import USUAL
 from snapshots.errors import NoHistory
@@ -27,6 +28,7 @@ class Source:
     at: str | datetime | None  # None for what the volume holds now
     origin: str  # the same whenever the same is asked for, also in a rebuilt cluster
     size: int = 0  # of the volume, if it is one
+    block: bool | None = None  # likewise; its newest writes may be in no commit yet
 
 
 def label_for(kind: str, unique: str) -> str:
@@ -39,10 +41,10 @@ def of_volume(remote: Remote, id_: str, context: Context) -> Source:
     size = entry.size if entry else int(context.get("size", USUAL))
     seed = pinned_seed(remote, id_, context)  # read first, since it goes once there is a history
     if (seen := remote.read_head()) and seen.head.has_history:
-        return Source(secret, name, None, name, size)
+        return Source(secret, name, None, name, size, is_block(context))
     if seed is None:
         raise UnknownVolume(f"The volume {id_} has no history.")
-    return Source(secret, context["source"], seed, name, size)
+    return Source(secret, context["source"], seed, name, size, is_block(context))
 
 
 def pinned_commit(remote: Remote, label: str) -> str | None:

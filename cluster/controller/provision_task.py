@@ -9,6 +9,7 @@ from cluster.api import Api
 from cluster.claims import access_modes, names, parameters, provision, sources, volume_snapshots
 from cluster.claims.errors import StillWorking
 from cluster.claims.ledger import VolumeEntry
+from cluster.claims.modes import as_setting, is_block
 from cluster.claims.objects import PROVISIONED_BY, VOLUMES, read_volume
 from cluster.claims.parameters import KUBERNETES
 from cluster.claims.sources import Source
@@ -30,9 +31,9 @@ def checked_settings(claim: WatchedClaim, of_class: Object, stores: Stores) -> d
     spec, given = claim.wanted or {}, mapping(of_class, "parameters")
     for mode in spec.get("accessModes", ()):
         access_modes.require_access_mode(mode)
-    kind = given.get(f"{KUBERNETES}fstype", "")
-    access_modes.require_filesystem(raw_block=spec.get("volumeMode") == "Block", kind=kind)
-    access_modes.mount_options(of_class.get("mountOptions") or ())
+    if not (block := spec.get("volumeMode") == "Block"):
+        access_modes.require_filesystem(given.get(f"{KUBERNETES}fstype", ""))
+        access_modes.mount_options(of_class.get("mountOptions") or ())
     for key in filter(spec.get, _NOT_SUPPORTED):
         raise BadSettings(f"The claim's {key} is not supported. Make the claim without it.")
     if of_class.get("allowedTopologies"):
@@ -45,6 +46,7 @@ def checked_settings(claim: WatchedClaim, of_class: Object, stores: Stores) -> d
         parameters.of_class(given, stores.parsers)
         | ({"naming": "volume"} if claim.is_ephemeral and "naming" in given else {})
         | of_claim
+        | as_setting(block=block)
         | {"claim": f"{claim.namespace}/{claim.name}"}
     )
 
@@ -95,12 +97,14 @@ class Provision:
         raise StillWorking(f"The data source {given['name']} is not a bound claim of ridealong.")
 
     def _volume(self, name: str, id_: str, made: VolumeEntry) -> Object:
-        csi = {"driver": names.DRIVER, "volumeHandle": id_, "fsType": "ext4"}
+        block = is_block(made.context)
+        csi = {"driver": names.DRIVER, "volumeHandle": id_} | ({} if block else {"fsType": "ext4"})
         return {
             "metadata": {"name": name, "annotations": {PROVISIONED_BY: names.DRIVER}},
             "spec": {
                 "capacity": {"storage": as_quantity(made.size)},
                 "accessModes": (self.claim.wanted or {})["accessModes"],
+                "volumeMode": "Block" if block else "Filesystem",
                 "claimRef": self.claim.reference,
                 "storageClassName": self.of_class["metadata"]["name"],
                 "persistentVolumeReclaimPolicy": self.of_class.get("reclaimPolicy", "Delete"),

@@ -12,11 +12,13 @@ from pathlib import Path
 
 from backends.clock import Clock
 from backends.errors import OUT_OF_REACH, DiskFull, RidealongError, StoreUnavailable
-from cluster.claims import provision, sources
-from cluster.claims.errors import OutOfOrder
+from cluster.claims import sources
+from cluster.claims.modes import is_block
 from cluster.claims.parameters import Context, is_on, volume_name
 from cluster.claims.stores import Stores
 from csi.node import history_check
+from csi.node.block_device import BlockDevice
+from csi.node.capacity import Capacity, room_for
 from csi.node.filesystem import Filesystem
 from csi.node.following import Follower
 from csi.node.guard_client import GuardClient
@@ -31,7 +33,6 @@ from sidecar.groups import Groups
 from snapshots.errors import NotRestored
 from snapshots.history import local_list
 from snapshots.history.remote import Remote
-from snapshots.progress import size as shown_size
 from snapshots.save.engine import EngineSetup
 from volumes.errors import FileError, UnknownData, VolumeIoError
 from volumes.host import linux
@@ -39,7 +40,6 @@ from volumes.state import StateFolder, StateRecord
 
 log = logging.getLogger(__name__)
 
-_OVERHEAD = 32 << 20  # the file system's own, and the state folder
 _ROOM_TO_RECOVER = 8 << 20  # replaying a journal writes into the image's holes
 
 
@@ -69,6 +69,8 @@ class Copy:
         self._saw_outage = False
         self._freezes = True
         self.image = Image(folder)
+        self.device = BlockDevice(self.image)  # of use only to a raw block claim
+        self.capacity = Capacity(host.pool, self.image, file)
         self.restorer = Restorer()
         self.filesystem: Filesystem | None = None
         self.protection: Protection | None = None
@@ -85,11 +87,15 @@ class Copy:
         record = self._file.record
         return {(record.context.get("secret"), pod) for pod in record.pods if self._freezes}
 
+    def _data(self, context: Context) -> Path:
+        return self.device.folder if is_block(context) else self.image.data
+
     def open(self, context: Context) -> tuple[Remote, Mapping[str, str]]:
         remote, variables = self._host.stores.open(context)
         return remote, {
             **variables,
-            "RIDEALONG_VOLUMES": f"{volume_name(context)}={self.image.data}",
+            **({"RIDEALONG_EXCLUDE": ""} if is_block(context) else {}),  # a class may serve both
+            "RIDEALONG_VOLUMES": f"{volume_name(context)}={self._data(context)}",
             "RIDEALONG_STATE_DIR": str(self._folder / "state"),
             "RIDEALONG_VOLUME_ID": self._file.record.id,
             "RIDEALONG_OWNER": self._host.name,
@@ -103,6 +109,8 @@ class Copy:
             local_sync = local_sync or is_on(self._file.record.context, "local-sync")
             parts = self.image, self._host.guard, self._host.trace, lambda: self.halt("failed")
             self.filesystem = Filesystem(*parts, local_sync=local_sync)
+            if is_block(self._file.record.context):
+                self.filesystem.hold_devices(self._file.record.kinds)
         return self.filesystem
 
     def unmount(self) -> None:
@@ -176,16 +184,10 @@ class Copy:
                 self.unmount()
             raise
 
-    @staticmethod
-    def room_for(context: Context, found: history_check.Found) -> int:
-        return (
-            found.size if is_on(context, "reserve") else min(found.size, found.needed + _OVERHEAD)
-        )
-
     def _restore(
         self, context: Context, variables: Mapping[str, str], found: history_check.Found
     ) -> None:
-        with self._host.pool.promising(self.image, self.room_for(context, found)):
+        with self._host.pool.promising(self.image, room_for(context, found)):
             self._prepare(context, found.size, local_sync=False)
             try:
                 self.restorer.run(variables)
@@ -213,6 +215,8 @@ class Copy:
             self.is_sound()
 
     def _prepare(self, context: Context, size: int, *, local_sync: bool) -> None:
+        if is_block(context):
+            self.device.await_detached()
         try:
             self._make_image(context, size)
             self.mount(local_sync=local_sync)
@@ -221,7 +225,7 @@ class Copy:
             self.discard()
             self._make_image(context, size)
             self.mount(local_sync=local_sync)
-        self.image.data.mkdir(exist_ok=True)
+        self._data(context).mkdir(exist_ok=True)
 
     def _make_image(self, context: Context, size: int) -> None:
         if self.image.crashed:
@@ -231,37 +235,7 @@ class Copy:
                     local_list.remove(state)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._file.update(context=dict(context), used_at=time.time())
-        if not self.image.file.exists():
-            self._file.update(size=size)
-            self.image.create(size)
-        elif size > self._file.record.size:
-            self.unmount()
-            self.image.await_detached()
-            self._file.update(fault="failed")  # so that a kill meanwhile discards this cache
-            self.image.grow(size)
-            self._file.update(fault=None, size=size)
-            log.info("The volume has grown to %s.", shown_size(size))
-        if is_on(context, "reserve"):
-            self.image.reserve()
-
-    def record_size(self, context: Context, required: int, limit: int) -> int:
-        return provision.grow(self._host.stores, self._file.record.id, context, required, limit)
-
-    def grow_in_use(self, size: int) -> None:
-        reserves = is_on(self._file.record.context, "reserve")
-        with self._host.pool.promising(self.image, size if reserves else 0):
-            self.image.extend(size)
-            if reserves:
-                self.image.reserve()
-        try:
-            self.mount().grow(size)
-        except OSError as error:
-            raise OutOfOrder(
-                f"The kernel refused to grow the mounted volume ({error.strerror}). It grows to "
-                f"{shown_size(size)} when it is next staged, so restart its pod."
-            ) from None
-        self._file.update(size=size)
-        log.info("The volume has grown to %s while in use.", shown_size(size))
+        self.capacity.provide(context, size, self.unmount)
 
     def put_away(self, *, hurried: bool = False) -> None:
         """Save or rescue what the copy holds, release the lease, and unmount.

@@ -5,11 +5,13 @@ import fcntl
 import os
 import struct
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Container
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from csi.guard import FITHAW
+from csi.node.block_device import KINDS, BlockDevice
+from csi.node.device_cache import DeviceCache
 from csi.node.guard_client import GuardClient, Watch
 from csi.node.image import BLOCK, Image
 from csi.node.trace import Trace
@@ -45,6 +47,9 @@ class Filesystem:
         self._lock = threading.RLock()  # a shutdown must not meet a freeze
         self._watch: Watch | None = None
         self._failure: str | None = None
+        self._devices = ExitStack()  # a raw block claim's, held open
+        self._cache: DeviceCache | None = None  # of the one that can be written to
+        self._lost_write: str | None = None
         self.loop = image.mount(local_sync=local_sync)
         try:
             # It stays open, since a sync reports the failures since its descriptor was opened.
@@ -58,7 +63,21 @@ class Filesystem:
         with suppress(OSError):
             fcntl.ioctl(self._fd, FITHAW)  # in case the last plugin died with its guard
 
+    def hold_devices(self, read_only: Container[bool] = KINDS) -> None:
+        """Save what is written to the block devices of those kinds, and let go of any other."""
+        with self._lock, ExitStack() as earlier:
+            self.write_back()
+            earlier.push(self._devices.pop_all())
+            self._cache = None
+            of_file, of_pods = self._devices.enter_context(BlockDevice(self._image).held(read_only))
+            for device in of_pods:
+                if of_file and not device.file.read_only:
+                    self._cache = DeviceCache(device, of_file)
+
     def close(self) -> None:
+        with self._lock:
+            self._cache = None
+            self._devices.close()
         self._trace.forget(self.loop)
         os.close(self._fd)
         self._fd = -1
@@ -71,6 +90,16 @@ class Filesystem:
     def written(self) -> Written:
         return self._trace.take(self.loop)
 
+    @property
+    def has_cache(self) -> bool:
+        return bool(self._cache)
+
+    def write_back(self) -> None:
+        with self._lock:
+            if cache := self._cache:
+                cache.write_back()
+                self._lost_write = self._lost_write or cache.failure
+
     def require_sound(self) -> None:
         if not self._failure and (failure := self._sync()):
             self._failure = f"has failed ({failure}), as when the node's disk is full"
@@ -82,6 +111,9 @@ class Filesystem:
             )
 
     def _sync(self) -> str | None:
+        self.write_back()
+        if self._lost_write:
+            return self._lost_write
         try:
             linux.sync_filesystem(self._fd)
         except OSError as error:
@@ -99,6 +131,8 @@ class Filesystem:
         watch = self._guard.watch(self._fd, patience_s)
         self._lock.acquire()
         try:
+            if self._cache:
+                self._cache.before_freeze()
             fcntl.ioctl(self._fd, _FIFREEZE)
         except OSError as error:
             watch.end()
@@ -106,6 +140,11 @@ class Filesystem:
             cause = "something else froze it" if error.errno == errno.EBUSY else error.strerror
             raise CannotPause(f"the volume could not be frozen ({cause})") from None
         self._watch = watch
+        if self._cache:
+            self._cache.after_freeze()
+
+    def doubt(self) -> str | None:
+        return self._cache.doubt() if self._cache else None
 
     def is_guarded(self) -> bool:
         return bool(self._watch and self._watch.is_kept)
@@ -129,10 +168,13 @@ class Filesystem:
         """Flush, and then fail every read and write, in every mount. Safe to repeat."""
         with self._lock:
             self._failure = self._failure or "was shut down to stop its pod's writes"
+            self.write_back()
             try:
                 fcntl.ioctl(self._fd, _SHUTDOWN, struct.pack("I", 0))
             except OSError:  # it cannot even be flushed
                 fcntl.ioctl(self._fd, _SHUTDOWN, struct.pack("I", 2))
+            if self._cache:
+                self._cache.drop()
 
     def grow(self, size: int) -> None:
         """The image must have that size already. Linux demands CAP_SYS_RESOURCE for this."""

@@ -19,10 +19,11 @@ _OPTIONS = "errors=remount-ro,data_err=abort,noinit_itable"
 BLOCK = 4096
 _LAZILY = "-Enodiscard,lazy_itable_init=1,lazy_journal_init=1"
 _MKFS = ("-q", "-F", "-m0", f"-b{BLOCK}", "-I256", _LAZILY)
+_FOR_ONE_FILE = ("-N64", "-Jsize=16")
 _SUPERBLOCK = struct.Struct("<1024x58xH36xI")  # the state, and the incompatible features
 _HAS_ERRORS, _NEEDS_RECOVERY = 2, 4
 _BAD_IMAGE = (errno.EINVAL, errno.EUCLEAN, errno.EBADMSG, errno.EIO)
-_DETACH_S = 5.0
+DETACH_S = 5.0
 
 
 class Unmountable(VolumeIoError):
@@ -59,12 +60,12 @@ class Image:
         state, features = _SUPERBLOCK.unpack(start)
         return bool(state & _HAS_ERRORS or features & _NEEDS_RECOVERY)
 
-    def create(self, size: int) -> None:
-        draft = self.file.with_suffix(".new")
+    def create(self, size: int, *, for_one_file: bool = False) -> None:
+        draft, options = self.file.with_suffix(".new"), _MKFS + _FOR_ONE_FILE * for_one_file
         try:
             with draft.open("wb") as file:
                 file.truncate(size)
-                if (done := _run("mkfs.ext4", *_MKFS, draft)).returncode:
+                if (done := _run("mkfs.ext4", *options, draft)).returncode:
                     raise FileError(f"Cannot make {shown(self.file)}: {_said(done)}.")
                 os.fsync(file.fileno())
             draft.replace(self.file)
@@ -112,7 +113,7 @@ class Image:
         mounts.unmount(self.point, lazily=True)
 
     def await_detached(self) -> None:
-        deadline = time.monotonic() + _DETACH_S
+        deadline = time.monotonic() + DETACH_S
         while self.is_attached:
             if time.monotonic() > deadline:
                 raise FileError(

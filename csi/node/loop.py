@@ -1,19 +1,23 @@
-"""Loop devices. One is known by its file's device and inode, and goes with its last mount."""
+"""Loop devices. One is known by its file's device and inode."""
 
 import errno
 import fcntl
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 _GET_STATUS, _SET_CAPACITY, _CONFIGURE, _GET_FREE = 0x4C05, 0x4C07, 0x4C0A, 0x4C82
-_AUTOCLEAR, _DIRECT_IO = 4, 16
-_STATUS = struct.Struct("=QQ216x")
+_DETACH, _DROP_CACHE = 0x4C01, 0x1261
+_READ_ONLY, _AUTOCLEAR, _DIRECT_IO = 1, 4, 16
+_STATUS = struct.Struct("=QQQ28xI176x")  # of the file, as BackingFile has them, and flags
 _CONFIG = struct.Struct("=II52xI176x64x")  # descriptor, block size and flags
 _WRITTEN, _DISCARDED = 6, 13  # columns of a device's stat
+# The ratio is changed first and last, so it shows a change that was cut short.
+_THROTTLED = ("max_ratio", "0"), ("strict_limit", "1")
+_UNTHROTTLED = ("strict_limit", "0"), ("max_ratio", "100")
 MAJOR = 7
 _SECTOR = 512  # apps that use O_DIRECT may assume it
 
@@ -44,6 +48,41 @@ class Loop:
         with _opened(self.path, os.O_RDWR) as fd:
             fcntl.ioctl(fd, _SET_CAPACITY)
 
+    def throttle(self, *, on: bool) -> None:
+        """Have buffered writers wait for the write-back, if the kernel can (Linux 6.2)."""
+        with suppress(OSError):
+            self._attribute("bdi/strict_limit")  # without which the ratio is best left alone
+            if on or self._attribute("bdi/max_ratio").strip() == b"0":
+                for name, value in _THROTTLED if on else _UNTHROTTLED:
+                    Path("/sys/block", self.name, "bdi", name).write_text(value)
+
+
+@dataclass(frozen=True)
+class BackingFile:
+    device: int
+    inode: int
+    node_of: int  # the device that the file is a node of, if any
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A device that cannot go, or pass to another file, while `fd` is open."""
+
+    loop: Loop
+    file: BackingFile
+    fd: int
+
+    def drop_cache(self) -> None:
+        fcntl.ioctl(self.fd, _DROP_CACHE)
+
+    def detach(self) -> None:
+        """It goes once nothing has it open."""
+        self.loop.throttle(on=False)  # which would outlast it
+        with suppress(OSError):  # as after a fence
+            os.fsync(self.fd)
+        fcntl.ioctl(self.fd, _DETACH)
+
 
 @contextmanager
 def _opened(path: str | Path, flags: int) -> Iterator[int]:
@@ -57,45 +96,48 @@ def _opened(path: str | Path, flags: int) -> Iterator[int]:
 @contextmanager
 def found(image: Path) -> Iterator[Loop | None]:
     """The image's device, if it has one. It cannot go, or pass to another file, meanwhile."""
-    wanted, ending = image.stat(), os.fsencode(f"/{image.parent.name}/{image.name}\n")
-    for name in (name for name in os.listdir("/sys/block") if name.startswith("loop")):
-        file = Path("/sys/block", name, "loop/backing_file")
-        try:
-            if not file.read_bytes().endswith(ending):
-                continue  # so nobody else's device is even opened
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENODEV):
-                continue
-            raise
-        try:
-            fd = os.open(f"/dev/{name}", os.O_RDONLY)
-        except OSError as error:  # to take any other for "detached" would attach the image twice
-            if error.errno == errno.ENXIO:
-                continue
-            raise
-        try:
-            if _file_of(fd) == (wanted.st_dev, wanted.st_ino):
-                yield Loop(name, os.fstat(fd).st_rdev)
-                return
-        finally:
-            os.close(fd)
-    yield None
-
-
-def _file_of(fd: int) -> tuple[int, ...] | None:
-    try:
-        return _STATUS.unpack(fcntl.ioctl(fd, _GET_STATUS, bytes(_STATUS.size)))
-    except OSError as error:
-        if error.errno == errno.ENXIO:  # it has just been detached
-            return None
-        raise
+    wanted, ending = image.stat(), f"/{image.parent.name}/{image.name}"
+    with matching(ending, lambda f: (f.device, f.inode) == (wanted.st_dev, wanted.st_ino)) as same:
+        yield same[0].loop if same else None
 
 
 @contextmanager
-def attached(image: Path, *, direct: bool) -> Iterator[Loop]:
-    """A new device, which lasts beyond this block only if it is mounted."""
-    flags = _AUTOCLEAR | _DIRECT_IO * direct
-    with _opened(image, os.O_RDWR) as file, _opened("/dev/loop-control", os.O_RDWR) as control:
+def matching(ending: str, is_wanted: Callable[[BackingFile], bool]) -> Iterator[list[Opened]]:
+    """The wanted devices, among those whose file's path ends so. No other is even opened."""
+    with ExitStack() as kept:
+        devices = []
+        for name in (name for name in os.listdir("/sys/block") if name.startswith("loop")):
+            with ExitStack() as stack:
+                try:
+                    path = Path("/sys/block", name, "loop/backing_file").read_bytes()
+                except OSError as error:
+                    if error.errno in (errno.ENOENT, errno.ENODEV):
+                        continue
+                    raise
+                if not path.endswith(os.fsencode(f"{ending}\n")):
+                    continue
+                try:
+                    fd = stack.enter_context(_opened(f"/dev/{name}", os.O_RDONLY))
+                    status = fcntl.ioctl(fd, _GET_STATUS, bytes(_STATUS.size))
+                except OSError as error:  # to take any other for "detached" would attach it twice
+                    if error.errno == errno.ENXIO:
+                        continue
+                    raise
+                device, inode, node_of, flags = _STATUS.unpack(status)
+                if is_wanted(file := BackingFile(device, inode, node_of, bool(flags & _READ_ONLY))):
+                    devices.append(Opened(Loop(name, os.fstat(fd).st_rdev), file, fd))
+                    kept.push(stack.pop_all())
+        yield devices
+
+
+@contextmanager
+def attached(
+    image: Path, *, direct: bool = False, lasting: bool = False, read_only: bool = False
+) -> Iterator[Loop]:
+    """A new device. Unless it is `lasting`, it outlives this block only if it is mounted."""
+    flags = _AUTOCLEAR * (not lasting) | _DIRECT_IO * direct | _READ_ONLY * read_only
+    access = os.O_RDONLY if read_only else os.O_RDWR
+    with _opened(image, access) as file, _opened("/dev/loop-control", os.O_RDWR) as control:
         while True:
             name = f"loop{fcntl.ioctl(control, _GET_FREE)}"
             with _opened(f"/dev/{name}", os.O_RDWR) as fd:

@@ -57,7 +57,7 @@ def bind(source: Path, target: Path, options: Set[str]) -> None:
     """Set the options first. A later remount would not reach the kubelet's namespace."""
     tree = _checked(_libc.syscall(_OPEN_TREE, _HERE, bytes(source), _CLONE | os.O_CLOEXEC), source)
     try:
-        wanted = sum(_ATTRIBUTES.get(option, 0) for option in {*options, "nodev"})
+        wanted = sum(_ATTRIBUTES.get(option, 0) for option in options)
         private_only = _ATTRIBUTES["nosuid"] | _ATTRIBUTES["noexec"] | _ATTRIBUTE_NOSYMFOLLOW
         attributes = struct.pack("QQQQ", wanted, private_only & ~wanted | _ANY_ATIME, 0, 0)
         size = ctypes.c_size_t(len(attributes))

@@ -109,6 +109,7 @@ class Node:
             host = self._host
             filesystem = Filesystem(image, host.guard, host.trace, lambda: None, local_sync=True)
             with closing(filesystem):
+                filesystem.hold_devices()
                 filesystem.shut_down()
         place = self._host.pool.set_aside(folder)
         log.error("The image in %s has no sound record (%s), so it is not used.", place, error)

@@ -30,6 +30,10 @@ class Target(Struct, frozen=True):
     exclusive: bool
     pod: str = ""  # its UID, if the kubelet gave it
 
+    @property
+    def read_only(self) -> bool:
+        return "ro" in self.options
+
 
 class Record(Struct, frozen=True):
     """It holds no credential: the context only names a Secret."""
@@ -43,7 +47,13 @@ class Record(Struct, frozen=True):
     unsaved: bool = False  # it was published, and has been neither saved at a stop nor rescued
     fault: Fault | None = None  # why its file system was shut down
     used_at: float = 0
-    size: int = 0  # of the file system; less than the image's while a growth is unfinished
+    size: int = 0  # of the volume
+    formatted: int = 0  # of its file system, if known; the image is larger in an unfinished growth
+
+    @property
+    def kinds(self) -> set[bool]:
+        """Whether each target is read-only."""
+        return {target.read_only for target in self.targets.values()}
 
     @property
     def pods(self) -> set[str]:

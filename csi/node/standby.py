@@ -11,6 +11,7 @@ from cluster.claims import parameters
 from cluster.claims.parameters import Context
 from cluster.claims.report import StandbyReport, StandbyState
 from csi.node import history_check
+from csi.node.capacity import room_for
 from csi.node.copy import Host
 from csi.node.pool import PoolFull
 from csi.node.volume import NodeVolume
@@ -110,7 +111,7 @@ class Standby:
         context = parameters.of_volume(id_, assignment.context, stores.parsers)
         self._volume.context, self._variables = context, copy.open(context)[1]
         found = history_check.look_up(stores.briefly(context), id_, context)
-        self._needed = max(self._least, copy.room_for(context, found))
+        self._needed = max(self._least, room_for(context, found))
         window_s = min(_WINDOW_S, stores.parsers.settings(self._variables).config().window_s)
         with ExitStack() as promise:
             promise.enter_context(self._host.pool.promising(copy.image, self._needed, spare=True))

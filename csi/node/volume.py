@@ -1,7 +1,6 @@
 """What each CSI call does to one volume on this node, and the upkeep between calls."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from backends.errors import DiskFull, RidealongError
+from cluster.claims import provision
 from cluster.claims.errors import Mismatch, OutOfOrder, StillWorking
+from cluster.claims.modes import is_block
 from cluster.claims.parameters import Context
-from csi.node import fs_group, loop, mounts
+from csi.node import block_device, fs_group, mounts
 from csi.node.copy import Copy, Host
 from csi.node.operations import Operations
 from csi.node.record import PodRef, Record, RecordFile, Target
+from csi.node.targets import remove_target, unmount_target
 from sidecar.conditions import Condition, type_of
 from volumes.errors import FileError, from_os_error, shown
 from volumes.host import linux
@@ -33,6 +35,7 @@ class NodeVolume:
     """The methods that change anything run as `operations`, one at a time."""
 
     def __init__(self, host: Host, file: RecordFile, warn: Warn) -> None:
+        self._stores = host.stores
         self._file = file
         self._warn = warn
         self._retry_at = self._staged_at = 0.0
@@ -139,18 +142,32 @@ class NodeVolume:
                 "have it, or run `ridealong rollback --cancel`."
             )
         self._bring_up(self.context)
+        if is_block(self.context) and target.read_only not in self.record.kinds:
+            self.copy.device.await_detached({target.read_only})
         # The record comes first: a kill must not leave a mount that nobody knows of.
         staged, targets = (staging_path, linux.boot_id()), self.record.targets | {path: target}
         self._file.update(staged=staged, targets=targets, unsaved=True, pod=pod)
         try:
             assert self.copy.protection
             self.copy.protection.protector.record_group()
-            if group is not None and "ro" not in target.options:
-                fs_group.apply(self.copy.image.data, group)
-            Path(path).mkdir(mode=0o750, exist_ok=True)
-            mounts.bind(self.copy.image.data, Path(path), target.options)
+            if is_block(self.context):
+                self._bind_device(Path(path), target)
+            else:
+                self._bind_folder(Path(path), target, group)
         finally:
             self._forget_unmounted()
+
+    def _bind_folder(self, path: Path, target: Target, group: int | None) -> None:
+        if group is not None and not target.read_only:
+            fs_group.apply(self.copy.image.data, group)
+        path.mkdir(mode=0o750, exist_ok=True)
+        mounts.bind(self.copy.image.data, path, {*target.options, "nodev"})
+
+    def _bind_device(self, path: Path, target: Target) -> None:
+        self.copy.device.extend(self.record.size)
+        node = self.copy.device.attach(read_only=target.read_only)
+        self.copy.mount().hold_devices(self.record.kinds)
+        block_device.bind(node, path)
 
     def _awaits_rollback(self) -> bool:
         """A pod that joined its predecessor here would start with no restore."""
@@ -160,7 +177,7 @@ class NodeVolume:
         return False
 
     def expand(self, required: int, limit: int) -> None:
-        size = self.copy.record_size(self.context, required, limit)
+        size = provision.grow(self._stores, self.record.id, self.context, required, limit)
         if size <= self.record.size:
             return None
         self._forget_unmounted()
@@ -169,13 +186,13 @@ class NodeVolume:
             self._put_away()
             return self._bring_up(self.context)
         try:
-            self.copy.grow_in_use(size)
+            self.copy.capacity.grow_in_use(size, self.copy.mount())
         except OutOfOrder as error:  # the kubelet makes no Event of this code
             self._warn_pod("GrowthDeferred", str(error))
             raise
 
     def unpublish(self, path: str) -> None:
-        unmount_target(path)
+        unmount_target(path, is_known=path in self.record.targets)
         self._forget_unmounted()
         if not self.record.targets and (self.record.unsaved or self.publishing == path):
             self._put_away(hurried=True)  # the next pod waits for this call, but not for unstage
@@ -210,6 +227,11 @@ class NodeVolume:
         """After a reboot, or a kill in the middle of a call, the record may list too many."""
         listed = self.record.targets
         mounted = {p: t for p, t in listed.items() if mounts.device_at(Path(p)) is not None}
+        if is_block(self.record.context):  # before the record, or a kill would leave them behind
+            kinds = {target.read_only for target in mounted.values()}
+            if self.copy.filesystem and mounted != listed:
+                self.copy.filesystem.hold_devices(kinds)
+            self.copy.device.detach(block_device.KINDS - kinds)
         if mounted != listed:
             self._file.update(targets=mounted)
 
@@ -267,15 +289,3 @@ class NodeVolume:
             if protection.error:
                 raise protection.error
         self.copy.unmount()
-
-
-def unmount_target(path: str) -> None:
-    """Even one whose record was lost, or its pod could never end."""
-    if os.major(mounts.device_at(Path(path)) or 0) == loop.MAJOR:
-        mounts.unmount(Path(path))
-
-
-def remove_target(path: str) -> None:
-    """rmdir takes only an empty folder, and none that is a mount."""
-    with suppress(FileNotFoundError):
-        Path(path).rmdir()

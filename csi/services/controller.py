@@ -8,6 +8,7 @@ from backends.errors import BadSettings
 from cluster.claims import access_modes, deletion, parameters, provision, sources, volume_snapshots
 from cluster.claims.errors import Mismatch, StillWorking, UnknownVolume
 from cluster.claims.ledger import Ledger, SnapshotEntry
+from cluster.claims.modes import MODE, as_setting, require_mode
 from cluster.claims.parameters import KUBERNETES, Context
 from cluster.claims.sources import Source, Waiting
 from cluster.claims.stores import Stores
@@ -64,7 +65,7 @@ class ControllerService:
             if not (made := provision.made_before(stores, wanted)):
                 wanted = replace(wanted, source=self._source(given))
                 made = provision.provision(stores, wanted, self._waiting(waits))
-        compared = "source-id", *parameters.OF_A_CLASS
+        compared = "source-id", MODE, *parameters.OF_A_CLASS
         if any(made.context.get(key) != wanted.settings.get(key) for key in compared):
             raise Mismatch(f"The volume {wanted.id} already exists, with other arguments.")
         volume = {"volume_id": wanted.id, "capacity_bytes": made.size}
@@ -73,12 +74,14 @@ class ControllerService:
 
     def _wanted(self, request: Any) -> provision.Request:
         name, given = requests.required(request, "name"), dict(request.parameters)
-        for each in requests.required(request, "volume_capabilities"):
-            requests.capability(each)
+        asked = requests.required(request, "volume_capabilities")
+        block, *others = {requests.capability(each).block for each in asked}
+        if others:
+            raise BadSettings("A volume is either a raw block device or a file system, not both.")
         if request.mutable_parameters:
             raise BadSettings("A volume cannot be made with mutable parameters.")
-        access_modes.require_filesystem(raw_block=False, kind=given.get(f"{KUBERNETES}fstype", ""))
-        settings = parameters.of_class(given, self._stores.parsers)
+        access_modes.require_filesystem("" if block else given.get(f"{KUBERNETES}fstype", ""))
+        settings = parameters.of_class(given, self._stores.parsers) | as_setting(block=block)
         namespace = given.get(f"{KUBERNETES}pvc/namespace", "default")
         if claim := given.get(f"{KUBERNETES}pvc/name"):
             settings["claim"] = f"{namespace}/{claim}"
@@ -112,10 +115,10 @@ class ControllerService:
     def validate_volume_capabilities(self, request: Any, waits: Waits) -> Reply:
         id_, context = requests.required(request, "volume_id"), dict(request.volume_context)
         wanted = requests.required(request, "volume_capabilities")
-        self._context(id_)
+        made = self._context(id_)
         try:
             for each in wanted:
-                requests.capability(each)
+                require_mode(made, block=requests.capability(each).block)
         except BadSettings as error:
             return {"message": str(error)}
         return {"confirmed": {"volume_context": context, "volume_capabilities": wanted}}

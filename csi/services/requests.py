@@ -26,6 +26,7 @@ class Capability:
     options: frozenset[str]
     exclusive: bool
     group: int | None
+    block: bool = False
 
 
 def required(request: Any, field: str) -> Any:
@@ -53,7 +54,9 @@ def could_be_ours(volume_id: str) -> bool:
 def capability(given: Any) -> Capability:
     mode, mount = required(given, "access_mode").mode, given.mount
     access_modes.require_access_mode(_MODES.get(mode, f"number {mode}"))
-    access_modes.require_filesystem(raw_block=given.HasField("block"), kind=mount.fs_type)
+    if given.HasField("block"):
+        return Capability(frozenset(), mode != _SHARED_ON_A_NODE, None, block=True)
+    access_modes.require_filesystem(mount.fs_type)
     group = required(given, "mount").volume_mount_group
     if group and not (group.isascii() and group.isdecimal() and int(group[:11]) < (1 << 32) - 1):
         raise BadSettings(f"The fsGroup {group[:20]!r} is not the number of a group.")

@@ -1,9 +1,11 @@
 """Keeping several volumes' cuts in step, so that they prove one and the same instant."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from snapshots.errors import NotConsistent
+from volumes.pausing.pauser import CannotPause, Pause, Pauser
 
 Agree = Callable[[bool], bool]
 """Waits until every cut has given its answer, and says whether all were true."""
@@ -11,6 +13,26 @@ Agree = Callable[[bool], bool]
 
 def alone(answer: bool) -> bool:
     return answer
+
+
+@contextmanager
+def paused_together(pauser: Pauser, agree: Agree, *, last: bool) -> Iterator[Pause]:
+    """Every volume of a round is held at one moment. Each may then go on by itself.
+
+    One whose instant may come just before its pause goes `last`, while the others are held.
+    """
+    agree(True)  # so that none is held while another gets ready
+    if last and not agree(True):
+        raise CannotPause("another volume of the pod could not be held")
+    with ExitStack() as stack:
+        try:
+            pause = stack.enter_context(pauser.paused())
+        except CannotPause:
+            agree(False)
+            raise
+        if not (agree(True) and (last or agree(True))):
+            pause.give_up("another volume of the pod could not be held")
+        yield pause
 
 
 class Abandoned(NotConsistent):

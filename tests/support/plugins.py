@@ -25,6 +25,7 @@ from csi.guard import FITHAW
 from csi.node import mounts, trace
 from csi.node.image import Image
 from csi.services.messages import MESSAGES, METHODS
+from tests.support.block_devices import detach_as_a_reboot_would, devices_of
 from tests.support.pods import Process
 from tests.support.waiting import PATIENCE_S, until
 
@@ -41,6 +42,10 @@ def enter_private_mounts():
 
 def capability(mode=ONCE, **mount):
     return {"mount": mount, "access_mode": {"mode": mode}}
+
+
+def raw_block(mode=ONCE):
+    return {"block": {}, "access_mode": {"mode": mode}}
 
 
 def refused(code, call, *arguments, **options):
@@ -115,7 +120,9 @@ class Node:
         call, request = stub(self._channel, method)
         return (call if wait else call.future)(request(**fields), timeout=timeout)
 
-    def create(self, name="claim", megabytes=64, *, source=None, claim=None, **parameters):
+    def create(
+        self, name="claim", megabytes=64, *, source=None, claim=None, block=False, **parameters
+    ):
         """`source` is a volume or a snapshot."""
         given = QUIET | {key.replace("_", "-"): value for key, value in parameters.items()}
         given |= {"csi.storage.k8s.io/pvc/name": claim} if claim else {}
@@ -124,7 +131,7 @@ class Node:
             "CreateVolume",
             name=name,
             capacity_range={"required_bytes": megabytes << 20},
-            volume_capabilities=[capability()],
+            volume_capabilities=[raw_block() if block else capability()],
             parameters=given,
             volume_content_source=source and {kind: {f"{kind}_id": getattr(source, f"{kind}_id")}},
         ).volume
@@ -143,10 +150,11 @@ class Node:
 
     def _mounting(self, volume, how):
         self.staging(volume).mkdir(exist_ok=True)
+        is_block = volume.volume_context.get("mode") == "block"
         return {
             "volume_id": volume.volume_id,
             "staging_target_path": str(self.staging(volume)),
-            "volume_capability": how or capability(),
+            "volume_capability": how or (raw_block() if is_block else capability()),
             "volume_context": volume.volume_context,
         }
 
@@ -213,11 +221,22 @@ class Node:
     def _targets(self):
         return [path for path in self.kubelet.iterdir() if mounts.device_at(path)]
 
+    def _take_devices_away(self, *request):
+        """Detach the raw block devices, after that ioctl on the file system beneath each."""
+        for folder in filter(devices_of, self.pool.glob("*/*")):
+            (image := Image(folder)).mount(local_sync=True)
+            with suppress(OSError):
+                ioctl(image.point, *request)
+            image.unmount()
+            detach_as_a_reboot_would(folder)
+
     def lose_power(self):
         """Whatever was not synced is gone, every mount too, and the boot id changes."""
         self.plugin.kill()
+        self._take_devices_away(_SHUTDOWN, struct.pack("I", _NO_FLUSH))
         for target in self._targets():
-            ioctl(target, _SHUTDOWN, struct.pack("I", _NO_FLUSH))
+            if target.is_dir():
+                ioctl(target, _SHUTDOWN, struct.pack("I", _NO_FLUSH))
             mounts.unmount(target)
         for folder in (self.pool / "volumes").iterdir():
             until(lambda folder=folder: not Image(folder).is_attached, "the image to be detached")
@@ -233,6 +252,7 @@ class Node:
             with suppress(OSError):
                 ioctl(target, FITHAW)
             mounts.unmount(target, lazily=True)
+        self._take_devices_away(FITHAW)
         images = [Image(folder) for folder in self.pool.glob("*/*") if folder.is_dir()]
         for image in images:
             image.unmount()

@@ -236,9 +236,9 @@ class Site:
     def head(self):
         return json.loads(self.read(self.head_key))
 
-    def restic(self, history, *arguments, env=None):
+    def restic(self, history, *arguments, env=None, name=NAME):
         """Stock restic, straight at the bucket."""
-        path = f"pre/{NAME}/history-{history}/restic"
+        path = f"pre/{name}/history-{history}/restic"
         repository = {
             "file": f"{self.bucket}/{path}",
             "s3": f"s3:{self.env.get('AWS_ENDPOINT_URL')}/{self.bucket}/{path}",

@@ -135,6 +135,14 @@ def sync_filesystem(fd: int, path: str | None = None) -> None:
         raise OSError(code, os.strerror(code), path)
 
 
+def write_back(fd: int) -> None:
+    """Write a file's dirty pages and wait for them. Unlike fsync, this flushes no disk's cache."""
+    wait_write_wait, whole = 7, ctypes.c_int64(0)
+    if _libc.sync_file_range(fd, whole, whole, wait_write_wait) != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
 def punch_hole(fd: int, offset: int, length: int) -> bool:
     """Make a range of a file a hole. False if the file system cannot."""
     return not _libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length))

@@ -32,6 +32,7 @@ class DeviceFreezer(TimedPauser):
             self.give_up("the freeze's guard died")
 
     def confirm(self) -> None:
+        self.doubt = self._device.doubt()
         self.check()
         if not self._device.stayed_frozen():
             self.give_up("the volume was thawed during the pause")

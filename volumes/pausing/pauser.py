@@ -13,6 +13,10 @@ class Pause(Protocol):
     def holds_everyone(self) -> bool:
         """Whether even a writer that is not part of the app is held."""
 
+    @property
+    def doubt(self) -> str | None:
+        """If it `holds_everyone`, after `confirm`: why the files may still not be one instant."""
+
     def check(self) -> None:
         """Raises CannotPause once the pause has lasted too long."""
 

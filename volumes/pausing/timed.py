@@ -19,6 +19,7 @@ class TimedPauser(ABC):
     """A Pauser, and its Pause. Threads may share an instance."""
 
     holds_everyone = False
+    doubt: str | None = None
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class TimedPauser(ABC):
     def _resume(self) -> None: ...
 
     def obstacle(self) -> str | None:
-        return self.failure
+        return self.failure or self.doubt
 
     def forget_overrun(self) -> None:
         """Clear `overrun` before a commit, unless the overrun is why that commit may not pause."""

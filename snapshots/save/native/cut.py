@@ -4,9 +4,9 @@ A pass first finds the files that processes hold for writing, then takes the cha
 compares all of those files with the draft. consistency.py says when a pass proves the result.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from backends.clock import Clock
@@ -15,7 +15,7 @@ from snapshots.history.file_list import Draft, FileList
 from snapshots.history.records import Record
 from snapshots.progress import Advance, Progress
 from snapshots.save.consistency import NO_EVIDENCE, Evidence, is_consistent
-from snapshots.save.lockstep import Agree
+from snapshots.save.lockstep import Agree, paused_together
 from snapshots.save.native.chunker import Chunker
 from snapshots.save.native.copies import Originals
 from snapshots.save.native.file_reader import FileReader
@@ -28,6 +28,7 @@ from snapshots.save.native.written_ranges import ReadPutOff, WrittenRanges
 from snapshots.save.reason import Reason
 from volumes import changes
 from volumes.changes import ChangeList, ChangeSource
+from volumes.device import Device
 from volumes.pausing.pauser import CannotPause, Pause, Pauser
 from volumes.volume import PathKey
 from volumes.writers import ASYNC_DIRECT, MAPPED
@@ -35,6 +36,7 @@ from volumes.writers import ASYNC_DIRECT, MAPPED
 ALWAYS_SCANNED = 2000  # entries, which take about 10 ms
 _PASSES_BEFORE_A_PAUSE = 3
 _PASSES_WITHOUT_A_PAUSE = 5
+_DOUBTED_PAUSES = 6
 _DIRECT_WRITES_S = 0.1
 _TRACED_SPOOL_BYTES = 2 << 20
 
@@ -49,6 +51,7 @@ class Sources:
     clock: Clock
     linked_outside: Sequence[PathKey] = ()
     ranges: WrittenRanges | None = None
+    device: Device | None = None
 
 
 class Cut:
@@ -130,6 +133,8 @@ class Cut:
         when `proving`, and also when no event says that the pass will find a change anyway.
         """
         sources, held, self._began = self._sources, self._held, self._moment()
+        if sources.device and not self._reader.paused:
+            sources.device.write_back()
         was_held, was_hidden = held.keys, held.app_hidden
         held.scan(sources.disk, self.draft)
         if any(how & ASYNC_DIRECT for how in held.keys.values()):
@@ -287,8 +292,12 @@ class Cut:
             overdue = not agree(not hurry if count == 2 else self._moment() <= give_up_at or quiet)
             if pauser and (count > _PASSES_BEFORE_A_PAUSE or overdue):
                 may_put_off = self._reader.may_put_off
-                paused = self._paused_pass(seed, pauser, sink, chunker, agree)
-                if agree(is_consistent(paused)):
+                for _ in range(_DOUBTED_PAUSES):
+                    paused = self._paused_pass(seed, pauser, sink, chunker, agree)
+                    if agree(not paused.doubted):
+                        break
+                # A doubted pass is still what a power cut could leave. No later one would be.
+                if agree(is_consistent(replace(paused, doubted=False))):
                     return paused
                 if agree(may_put_off == self._reader.may_put_off):  # no read was put off
                     pauser = None
@@ -333,8 +342,9 @@ class Cut:
     ) -> Evidence:
         pauser.expect(self._sources.disk.path(self._reader.largest[1]), self._moment() - self.at)
         on_read, held, self.was_paused = chunker.on_read, False, True
-        stops = suppress(CannotPause, ReadPutOff)
-        with stops, sink.paused(), _paused_together(pauser, agree) as pause:
+        stops, doubted, began = suppress(CannotPause, ReadPutOff), False, self._moment()
+        has_cache = bool(self._sources.device and self._sources.device.has_cache)
+        with stops, sink.paused(), paused_together(pauser, agree, last=has_cache) as pause:
             self._reader.paused, chunker.on_read = True, lambda _: pause.check()
             self._diff = self._next_diff(proving=True)
             try:
@@ -347,12 +357,19 @@ class Cut:
                     "more changed than the state folder has room to copy. Give it more free space"
                 )
             pause.confirm()
-            if not pause.holds_everyone:
+            if pause.holds_everyone:
+                doubted = bool(pause.doubt)
+            else:
                 self._require_no_outsider(seed, pause)
             held = True
         self._reader.paused, chunker.on_read = False, on_read
+        if has_cache:  # whose instant may come before the freeze
+            self.at = min(self.at, began)
         return Evidence(
-            change_list_complete=self._complete, all_read=not self._reader.unread, writers_held=held
+            change_list_complete=self._complete,
+            all_read=not self._reader.unread,
+            writers_held=held,
+            doubted=doubted,
         )
 
     def _require_no_outsider(self, seed: int, pause: Pause) -> None:
@@ -377,18 +394,3 @@ class Cut:
 
 def _note_edit(sink: Sink, size: int) -> None:
     sink.edited_bytes += size
-
-
-@contextmanager
-def _paused_together(pauser: Pauser, agree: Agree) -> Iterator[Pause]:
-    """Every volume of a round is held at one moment. Each may then go on by itself."""
-    agree(True)  # so that none is held while another gets ready
-    with ExitStack() as stack:
-        try:
-            pause = stack.enter_context(pauser.paused())
-        except CannotPause:
-            agree(False)
-            raise
-        if not agree(True):
-            pause.give_up("another volume of the pod could not be held")
-        yield pause

@@ -181,7 +181,9 @@ class NativeEngine:
         if ranges:
             ranges.map_unchanged(file_list, disk.path, doubted)
         linked_outside = self._special_files.linked_outside
-        sources = Sources(disk, self._source, self._held, clock, linked_outside, ranges)
+        sources = Sources(
+            disk, self._source, self._held, clock, linked_outside, ranges, self._device
+        )
         return Cut(sources, file_list, doubted, events, reason)
 
     def find_changes(self, history: History, lease: Lease, reason: Reason) -> bool:

@@ -15,7 +15,7 @@ import pytest
 from csi.node import mounts
 from csi.node.image import Image
 from tests.support import trees
-from tests.support.plugins import ONCE_POD, capability, refused, stub
+from tests.support.plugins import ONCE_POD, capability, raw_block, refused, stub
 from tests.support.waiting import until
 
 
@@ -88,7 +88,7 @@ def test_bad_requests_are_refused_with_the_specs_codes(node):
         "name": usual,
         "volume_capabilities": {"name": "x"},
         "ReadWriteMany": {"name": "x", "volume_capabilities": [capability(5)]},
-        "Block": {"name": "x", "volume_capabilities": [{"block": {}, "access_mode": {"mode": 1}}]},
+        "not both": {"name": "x", "volume_capabilities": [raw_block(), capability()]},
         "xfs": {"name": "x", "volume_capabilities": [capability(fs_type="xfs")]},
         "'data'": {"name": "x", "volume_capabilities": [capability(mount_flags=["data=x"])]},
         "Did you mean window": usual | {"name": "x", "parameters": {"windw": "1s"}},
