@@ -85,7 +85,7 @@ def _companion(
     if mapping(claims.get(data_claim, {}), "spec").get("volumeMode") == "Block":
         raise BadManifest(
             f"Claim {data_claim} is a raw block device, and a sidecar saves files. Give it "
-            "`storageClassName: ridealong` instead (docs/raw-block.md), or volumeMode: Filesystem."
+            "`storageClassName: ridealong` instead, or volumeMode: Filesystem."
         )
     name = f"{data_claim}-{NAME}"
     volume = {"name": NAME, "persistentVolumeClaim": {"claimName": name}}

@@ -95,8 +95,7 @@ def protect(workload: Workload, name: str, warn: Warn) -> ProtectedVolume:
     ):
         raise BadManifest(
             f"Volume {name} is a raw block device, and a sidecar saves files. Use a claim with "
-            "`storageClassName: ridealong` instead (docs/raw-block.md), or volumeMode: Filesystem "
-            "with volumeMounts."
+            "`storageClassName: ridealong` instead, or volumeMode: Filesystem with volumeMounts."
         )
     if kind == "hostPath" and text(source, "type") not in ("", "Directory", "DirectoryOrCreate"):
         raise BadManifest(f"Volume {name} is a {source['type']}. Mount the folder that holds it.")

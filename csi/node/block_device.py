@@ -89,6 +89,8 @@ class BlockDevice:
                 return Path(devices.of_pods[0].loop.path)
             under = Path((devices.of_file or stack.enter_context(loop.attached(self.file))).path)
             with loop.attached(under, direct=True, lasting=True, read_only=read_only) as new:
+                if not new.is_direct():  # writes would wait in a cache that nothing syncs
+                    raise FileError(f"The kernel refused direct I/O from {new.path} to {under}.")
                 return Path(new.path)
 
     def detach(self, read_only: Container[bool] = KINDS) -> None:

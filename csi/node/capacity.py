@@ -10,7 +10,7 @@ from cluster.claims.sizes import LARGEST_DEVICE
 from csi.node.block_device import BlockDevice
 from csi.node.filesystem import Filesystem
 from csi.node.history_check import Found
-from csi.node.image import Image
+from csi.node.image import BLOCK, Image
 from csi.node.pool import Pool
 from csi.node.record import RecordFile
 from snapshots.progress import size as shown_size
@@ -18,12 +18,16 @@ from snapshots.progress import size as shown_size
 log = logging.getLogger(__name__)
 
 _OVERHEAD = 32 << 20  # the file system's own, and the state folder
+_JOURNAL_AND_MORE = 48 << 20
 _HEADROOM = 4  # so a device can grow in use even where a mounted ext4 cannot
 
 
 def least_image(context: Context, size: int) -> int:
-    """A device must fit in whole, beside the journal and the extents of its worst scattering."""
-    return size + ((size >> 25) + 48 << 20) if is_block(context) else size
+    """All of a device must fit, however it is scattered, and must not cause `volume_low_space`."""
+    if not is_block(context):
+        return size
+    spare = _JOURNAL_AND_MORE + size // 32 + min(size // 16, 1 << 30)
+    return size + spare // BLOCK * BLOCK
 
 
 def usual_image(context: Context, size: int) -> int:
@@ -34,7 +38,8 @@ def usual_image(context: Context, size: int) -> int:
 
 def room_for(context: Context, found: Found) -> int:
     whole = least_image(context, found.size)
-    return whole if is_on(context, "reserve") else min(whole, found.needed + _OVERHEAD)
+    tables = usual_image(context, found.size) >> 16 if is_block(context) else 0
+    return whole if is_on(context, "reserve") else min(whole, found.needed + _OVERHEAD + tables)
 
 
 class Capacity:

@@ -108,9 +108,12 @@ class Copy:
         if self.filesystem is None:
             local_sync = local_sync or is_on(self._file.record.context, "local-sync")
             parts = self.image, self._host.guard, self._host.trace, lambda: self.halt("failed")
-            self.filesystem = Filesystem(*parts, local_sync=local_sync)
-            if is_block(self._file.record.context):
-                self.filesystem.hold_devices(self._file.record.kinds)
+            with ExitStack() as undo:  # so that a device is never saved without its cache
+                undo.callback((filesystem := Filesystem(*parts, local_sync=local_sync)).close)
+                if is_block(self._file.record.context):
+                    filesystem.hold_devices(self._file.record.kinds)
+                self.filesystem = filesystem
+                undo.pop_all()
         return self.filesystem
 
     def unmount(self) -> None:

@@ -65,14 +65,13 @@ class Filesystem:
 
     def hold_devices(self, read_only: Container[bool] = KINDS) -> None:
         """Save what is written to the block devices of those kinds, and let go of any other."""
-        with self._lock, ExitStack() as earlier:
+        with self._lock, ExitStack() as stack:
             self.write_back()
-            earlier.push(self._devices.pop_all())
-            self._cache = None
-            of_file, of_pods = self._devices.enter_context(BlockDevice(self._image).held(read_only))
-            for device in of_pods:
-                if of_file and not device.file.read_only:
-                    self._cache = DeviceCache(device, of_file)
+            of_file, of_pods = stack.enter_context(BlockDevice(self._image).held(read_only))
+            writable = next((device for device in of_pods if not device.file.read_only), None)
+            self._cache = DeviceCache(writable, of_file) if writable and of_file else None
+            earlier, self._devices = self._devices, stack.pop_all()
+            earlier.close()
 
     def close(self) -> None:
         with self._lock:

@@ -34,6 +34,9 @@ class Loop:
     def keeps_counts(self) -> bool:
         return self._attribute("queue/iostats").strip() == b"1"
 
+    def is_direct(self) -> bool:
+        return self._attribute("loop/dio").strip() == b"1"
+
     def sectors(self) -> tuple[int, int]:
         """How many have been written or zeroed, and how many discarded."""
         columns = self._attribute("stat").split()

@@ -67,6 +67,22 @@ def suggested(error):
     return shlex.split(re.search("`ridealong (clone [^`]*)`", str(error.value))[1])
 
 
+def test_a_history_serves_only_its_own_volume_mode(driver):
+    for name in ("raw-block", "files"):
+        (home := driver.site.folder / name).mkdir()
+        with (home / "disk.img").open("wb") as file:
+            file.truncate(32 << 20)
+        driver.site.pod(f"{name}-pod", name=f"team/{name}", volumes=f"data={home}").cycle()
+    for how in ("name", "seed_from"):
+        with pytest.raises(BadSettings, match="holds files, so its claim needs volumeMode: Files"):
+            driver.create("a", mode="block", **{how: "team/files"})
+        with pytest.raises(BadSettings, match="needs volumeMode: Block"):
+            driver.create("a", **{how: "team/raw-block"})
+        with pytest.raises(BadSize):  # though it has no data
+            driver.create("a", 31, mode="block", **{how: "team/raw-block"})
+    assert driver.create("a", 32, mode="block", name="team/raw-block")["mode"] == "block"
+
+
 def test_a_sidecars_history_is_adopted_as_it_is(driver):
     site = driver.site
     (home := site.folder / "repos").mkdir()

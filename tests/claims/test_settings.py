@@ -4,6 +4,7 @@ import base64
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,8 @@ from cluster.claims.errors import BadSize
 from cluster.claims.provision import volume_id
 from cluster.claims.secrets import Secrets
 from cluster.claims.sizes import size_for
+from cluster.controller.provision_task import checked_settings
+from cluster.controller.watched_claims import WatchedClaim
 from cluster.errors import ApiError, ClusterUnavailable
 from ridealong.volume_type import PARSERS
 
@@ -47,6 +50,16 @@ def test_values_mean_the_same_however_they_are_typed():
 def test_a_claim_can_set_only_what_is_safe(name, value, mention):
     with pytest.raises(BadSettings, match=mention):
         parameters.of_claim({f"ridealong.dev/{name}": value, "other.io/x": "y"}, PARSERS)
+
+
+def test_a_block_claim_takes_no_file_system_settings_from_its_class():
+    claim = WatchedClaim("team", "disk", "uid", {}, {"volumeMode": "Block"}, "1Gi", False)
+    of_class = {"parameters": {"csi.storage.k8s.io/fstype": "xfs"}, "mountOptions": ["discard"]}
+    settings = checked_settings(claim, of_class, SimpleNamespace(parsers=PARSERS))
+    assert settings == {"mode": "block", "claim": "team/disk"}
+    assert parameters.of_volume("id", {"mode": " Block\n"}, PARSERS)["mode"] == "block"
+    with pytest.raises(BadSettings, match="must be block"):
+        parameters.of_volume("id", {"mode": "raw"}, PARSERS)
 
 
 def test_sizes_and_ids():

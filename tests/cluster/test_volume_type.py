@@ -237,7 +237,7 @@ def test_what_cannot_be_served_is_refused_in_an_event(space):
             for n, p in classes.items()
         ),
         claim("many", mode="ReadWriteMany"),
-        claim("block", volumeMode="Block"),
+        claim("block", size="15500Gi", volumeMode="Block"),
         claim("window", {"ridealong.dev/window": "soon"}),
         claim("secret", {"ridealong.dev/secret": "other"}),
         *(claim(name, storageClassName=f"{space.name}-{name}") for name in classes),
@@ -247,7 +247,7 @@ def test_what_cannot_be_served_is_refused_in_an_event(space):
     said = events(space, "ProvisioningFailed")
     for name, mention in {
         "many": "ReadWriteMany is not supported",
-        "block": "Block is not supported",
+        "block": "at most 15 TiB",
         "window": "ridealong.dev/window: 'soon' is not a duration",
         "secret": "Only a StorageClass",
         "typo": "Did you mean window",

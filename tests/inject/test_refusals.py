@@ -42,7 +42,9 @@ REFUSED = {
     "share the name .*web-0": [workload(), workload("Pod", "web-0")],
     "no volume named 'dta'.*Did you mean data": [workload(asked={"volumes": "dta"})],
     "not its path": [workload(asked={"volumes": "/var/lib/mysql"})],
-    "raw block.*volumeMounts": [workload(volume=CLAIM, containers=[DEVICE])],
+    "raw block.*storageClassName: ridealong.*volumeMounts": [
+        workload(volume=CLAIM, containers=[DEVICE])
+    ],
     "Volume data is a raw block": [workload(spec={"volumeClaimTemplates": [BLOCK]})],
     "Claim disk is a raw block": [BLOCK_CLAIM, workload(volume=CLAIM)],
     "type configMap": [workload(volume={"configMap": {"name": "a"}})],

@@ -11,6 +11,7 @@ from pathlib import Path
 from csi.node import loop
 from tests.cluster.harness import cgroups, services
 from tests.cluster.harness.layout import ENV, LOGS, ROOT, STATE, netns_file, run
+from tests.support.block_devices import detach_as_a_reboot_would
 from tests.support.waiting import until
 
 _SELF = (sys.executable, "-m", "tests.cluster.harness.hosts")
@@ -42,6 +43,8 @@ def kill(host):
     if pid := first_process(host):
         os.kill(pid, signal.SIGKILL)
     until(lambda: _thaw(host) or not cgroups.members(host), f"{host} to stop")
+    for folder in (STATE / host).glob("lib/ridealong/*/*"):
+        detach_as_a_reboot_would(folder)
 
 
 def _thaw(host):

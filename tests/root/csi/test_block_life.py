@@ -70,7 +70,8 @@ def test_pods_share_one_device_which_outlasts_the_plugin_and_goes_with_the_last(
     node.start().publish(volume, "second")
     node.publish(volume, "reader", readonly=True)
     assert node.target(volume, "second").stat().st_rdev == loop.number
-    assert read(reader := node.target(volume, "reader")) == (20, b"first")
+    reader = node.target(volume, "reader")
+    assert read(reader) == (20, b"first")
     with pytest.raises(PermissionError):
         write(reader, b"never")
     node.unpublish(volume)
@@ -85,7 +86,8 @@ def test_pods_share_one_device_which_outlasts_the_plugin_and_goes_with_the_last(
 
 def test_no_pod_starts_while_an_earlier_ones_device_is_open(node):
     volume = node.create(megabytes=16, block=True)
-    with Disk(node.up(volume)) as disk:
+    node.up(volume)
+    with Disk(devices_of(node.folder(volume))[0].path) as disk:  # a container has its own node
         disk.write(0, b"never synced")
         node.unpublish(volume)
         assert saved(node, volume).startswith(b"never synced")

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support.numbered_writes import instant_of
 from tests.support.waiting import until
 
 MIB = 1 << 20
-SEEDS = int(os.environ.get("SEEDS", "1"))
+SEEDS = int(os.environ.get("BLOCK_SEEDS", "1"))
 
 
 def saved(node, volume, *flags):
@@ -170,7 +171,10 @@ def test_only_data_costs_anything_and_the_copies_are_sparse(node, site):
     assert stored() < 2.1 * MIB  # the journal and the checkpoint each have the data
 
     pod = node.outside(volume)
-    newest, name = pod.snapshots("checkpoint")[-1], volume.volume_context["name"]
+    newest, name = (
+        max(pod.snapshots("checkpoint"), key=itemgetter("time")),
+        volume.volume_context["name"],
+    )
     source = f"{newest['restic_id']}:{newest['volumes'][0]['path']}"
     by_restic = ("restore", "--sparse", source, "--target", pod.data)
     site.restic(node.head(volume)["history"], *by_restic, name=name)
