@@ -17,16 +17,22 @@ from volumes.host import status_server
 
 
 class Report(Struct):
+    copy: str  # its store
+    started_at: datetime
     names: list[Outcome] = []  # of the last run that got that far
     succeeded_at: datetime | None = None  # the start of the last run in which no name failed
     error: str | None = None
     sent_bytes: int = 0
-    setbacks: int = 0
 
     def add(self, outcomes: list[Outcome]) -> None:
+        """A name that fails keeps what was known of it, so that its age goes on growing."""
+        earlier = {each.name: each for each in self.names}
+        for each in outcomes:
+            if each.error and (known := earlier.get(each.name)):
+                each.mirrored_at = each.mirrored_at or known.mirrored_at
+                each.setback_at = each.setback_at or known.setback_at
         self.names = outcomes
         self.sent_bytes += sum(each.sent_bytes for each in outcomes)
-        self.setbacks += sum(bool(each.warning) for each in outcomes)
 
 
 @dataclass(eq=False)
@@ -39,19 +45,26 @@ class _Metrics(Collector):
         ages = GaugeMetricFamily(
             "ridealong_mirror_copy_age_seconds", "Since it equalled its source.", labels=["name"]
         )
+        setbacks = GaugeMetricFamily(
+            "ridealong_mirror_setback_timestamp_seconds",
+            "When it was found destroyed, begun anew or put back, or 0.",
+            labels=["name"],
+        )
         for each in report.names:
-            if each.mirrored_at and each.result != "destroyed":
-                ages.add_metric([each.name], (now - each.mirrored_at).total_seconds())
-        yield ages
-        yield GaugeMetricFamily(
+            if each.result in ("updated", "unchanged", "failed"):
+                age = now - (each.mirrored_at or report.started_at)
+                ages.add_metric([each.name], age.total_seconds())
+            setbacks.add_metric([each.name], each.setback_at.timestamp() if each.setback_at else 0)
+        success = GaugeMetricFamily(
             "ridealong_mirror_last_success_timestamp_seconds",
             "When the last run began in which no name failed, or 0.",
-            report.succeeded_at.timestamp() if report.succeeded_at else 0,
+            labels=["copy"],
         )
+        success.add_metric(
+            [report.copy], report.succeeded_at.timestamp() if report.succeeded_at else 0
+        )
+        yield from (ages, setbacks, success)
         yield CounterMetricFamily("ridealong_mirror_sent_bytes", "Copied.", report.sent_bytes)
-        yield CounterMetricFamily(
-            "ridealong_mirror_setbacks", "Names destroyed, begun anew or put back.", report.setbacks
-        )
 
 
 def serve_http(report: Report, clock: Clock, host: str, port: int) -> AbstractContextManager[int]:

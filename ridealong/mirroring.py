@@ -96,14 +96,14 @@ def _require_success(outcomes: list[Outcome]) -> None:
         raise error
 
 
-def on_a_schedule(settings: Settings, work: Work, schedule: str) -> None:
+def on_a_schedule(settings: Settings, work: Work, to_store: str, schedule: str) -> None:
     """Run now, and then when it is due, until a signal. A run can be cut short at any point."""
     from ridealong.mirror_endpoints import Report, serve_http
     from sidecar.calendar import Calendar
 
     if not (calendar := Calendar.parse(schedule.strip())):
         raise BadSettings("For one run, leave out --schedule.")
-    clock, report = Clock(), Report()
+    report = Report(to_store.strip(), (clock := Clock()).now())
     with ExitStack() as stack, suppress(Interrupted):
         if listen := settings.listen():
             server = serve_http(report, clock, *listen)

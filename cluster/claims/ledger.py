@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backends.errors import NotFound
 from snapshots.errors import Damaged
@@ -91,10 +92,15 @@ class Ledger:
 
 
 def mirror_entries(source: Remote, target: Remote, head: Head) -> None:
-    """Copy what the ledger says of a name's volume and snapshots. Entries are never deleted."""
+    """Copy what the ledger says of a name's volume and snapshots.
+
+    An entry has no past, so the source may neither delete nor change one, but for a growth.
+    """
     theirs, ours = Ledger(source), Ledger(target)
-    if head.user and (volume := theirs.volume(head.user)) and volume != ours.volume(head.user):
-        ours.put_volume(head.user, volume)
+    if head.user and (volume := theirs.volume(head.user)):
+        known = ours.volume(head.user)
+        if not known or volume.size > known.size:
+            ours.put_volume(head.user, replace(known or volume, size=volume.size))
     for label in (label for label in head.pins if label.startswith("snapshot-")):
         if not ours.snapshot(label) and (snapshot := theirs.snapshot(label)):
             ours.put_snapshot(label, snapshot)

@@ -10,17 +10,20 @@ groups:
       - alert: RidealongMirrorFailing
         expr: time() - ridealong_mirror_last_success_timestamp_seconds > 2 * 3600
         for: 1h
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "Some names have no current second copy; see the log of {{ $labels.pod }}"
       - alert: RidealongMirrorDown
-        expr: absent(ridealong_mirror_last_success_timestamp_seconds)
+        expr: >-
+          max by (copy) (max_over_time(ridealong_mirror_last_success_timestamp_seconds[1d]))
+          unless max by (copy) (ridealong_mirror_last_success_timestamp_seconds)
+          or on () absent(ridealong_mirror_last_success_timestamp_seconds)
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: No mirror is running, so the second copy is growing old
+          summary: "A mirror is not running, so the second copy {{ $labels.copy }} is growing old"
       - alert: RidealongSourceSetBack
-        expr: increase(ridealong_mirror_setbacks_total[1d]) > 0
+        expr: time() - (ridealong_mirror_setback_timestamp_seconds > 0) < 86400
         labels: {severity: warning}
         annotations:
-          summary: "A mirrored name was destroyed, begun anew or put back; see the log of {{ $labels.pod }}"
+          summary: "{{ $labels.name }} was destroyed, begun anew or put back; see the log of {{ $labels.pod }}"

@@ -49,4 +49,4 @@ def mirror(
     if schedule is None:
         mirroring.once(work, as_json=as_json)
     else:
-        mirroring.on_a_schedule(settings, work, schedule)
+        mirroring.on_a_schedule(settings, work, to_store, schedule)

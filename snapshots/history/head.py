@@ -131,12 +131,21 @@ class Round(Struct, frozen=True):
     closed: bool = False  # `complete` is final
 
 
+class Setback(Struct, frozen=True):
+    """What a mirror saw happen to its source, which a healthy one does not do."""
+
+    at: Time
+    what: str
+    good_at: Time  # the last time before it at which the copy equalled the source
+
+
 class Mirrored(Struct, frozen=True):
     """The mark of a mirror's copy. A takeover clears it, and so does an earlier release."""
 
     source: str
     at: Time  # when the copy was last known to equal the source
-    lasting: set[Id]  # the source's, so that a pin or a rollback on the copy shows
+    asked: set[str]  # the source's pins and rollback, so that one on the copy shows
+    setback: Setback | None = None  # the last
 
 
 class Head(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The states that a mirror's copy keeps: each is a head that its source had, and its objects."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 
@@ -18,7 +19,7 @@ from snapshots.repository.layout import ID, Layout, new_id
 FOLDER_ID = "0" * 16
 USUAL_KEEP_S = 30 * 86400
 _TIME = "%Y%m%dT%H%M%S.%fZ"
-_NAME = re.compile(rf"states/(\d{{8}}T\d{{6}}\.\d{{6}}Z)-({ID}|destroyed)-{ID}")
+_NAME = re.compile(rf"states/(\d{{8}}T\d{{6}}\.\d{{6}}Z)-({ID}|destroyed)-{ID}(-checked)?")
 
 
 class Content(Struct, frozen=True):
@@ -32,6 +33,7 @@ class KeptState:
     time: datetime  # when the mirror read it
     commit: str | None  # its newest
     stored: datetime | None  # by the store's clock
+    is_checked: bool  # found whole with the password, which opens one of its own key files
 
     def read(self, remote: Remote) -> Content:
         try:
@@ -52,14 +54,19 @@ def listed(remote: Remote) -> list[KeptState]:
         if match := _NAME.fullmatch(entry.key.removeprefix(top)):
             time = datetime.strptime(match[1], _TIME).replace(tzinfo=UTC)
             commit = None if match[2] == "destroyed" else match[2]
-            found.append(KeptState(entry.key, time, commit, entry.modified))
+            found.append(KeptState(entry.key, time, commit, entry.modified, bool(match[3])))
     return sorted(found, key=lambda state: state.key)
 
 
-def add(remote: Remote, time: datetime, content: Content) -> None:
+def add(remote: Remote, time: datetime, content: Content, *, is_checked: bool) -> None:
     commit = content.head.commit_id if content.head else "destroyed"
     key = f"{folder(remote.layout)}states/{time.astimezone(UTC):{_TIME}}-{commit}-{new_id()}"
-    remote.put(key, blobs.compress(msgspec.json.encode(content)))
+    remote.put(key + "-checked" * is_checked, blobs.compress(msgspec.json.encode(content)))
+
+
+def keys_of(remote: Remote, states: Iterable[KeptState]) -> set[str]:
+    """Their objects, by their keys in the store."""
+    return {f"{remote.layout.name}/{key}" for state in states for key in state.read(remote).keys}
 
 
 @dataclass(frozen=True)
@@ -67,11 +74,12 @@ class PastRemote(Remote):
     """A copy as it was at one state. It can only be read."""
 
     content: Content = field(kw_only=True, repr=False)
+    time: datetime = field(kw_only=True)
 
     @classmethod
     def of(cls, remote: Remote, state: KeptState) -> "PastRemote":
         same = {each.name: getattr(remote, each.name) for each in fields(Remote)}
-        return cls(**same, content=state.read(remote))
+        return cls(**same, content=state.read(remote), time=state.time)
 
     def peek_head(self) -> VersionedHead | None:
         return VersionedHead(self.content.head, "past", None) if self.content.head else None

@@ -1,5 +1,6 @@
 """Rescued copies: unsaved work, kept apart from the history and never restored unasked."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ import msgspec
 
 from backends.errors import NotFound, RidealongError
 from backends.store import copy_within
-from snapshots.errors import Damaged
+from snapshots.errors import Damaged, WrongPassword
 from snapshots.history.catalog import Catalog, Commit
 from snapshots.history.history import History
 from snapshots.history.remote import Remote
@@ -19,6 +20,8 @@ from snapshots.repository.blob_ids import BlobIds
 from snapshots.repository.layout import ID, new_id
 from snapshots.repository.packs import Pack, fetch_header, read_index
 from snapshots.repository.spare_packs import SparePacks
+
+log = logging.getLogger(__name__)
 
 
 class Rescue:
@@ -125,7 +128,13 @@ def list_rescued(remote: Remote, keyring: keys.Keyring | None) -> list[tuple[Com
         rescue = remote.layout.folder_id("rescued", entry.key)
         if rescue and re.fullmatch(f".*{rescue}/rescued/{ID}", entry.key):
             root = remote.layout.rescued(rescue)
-            master = keys.unlock(remote, root, keyring).master
-            record = keys.open_sealed(remote, entry.key, master, Catalog)
-            found += [(c, Transaction(remote, root, master, record)) for c in record.commits]
+            try:
+                master = keys.unlock(remote, root, keyring).master
+                record = keys.open_sealed(remote, entry.key, master, Catalog)
+            except (Damaged, WrongPassword) as error:
+                if keyring is None:  # so there is no history, and this may be all there is
+                    raise
+                log.warning("A rescued copy is left out: %s", error)
+            else:
+                found += [(c, Transaction(remote, root, master, record)) for c in record.commits]
     return found

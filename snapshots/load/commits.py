@@ -13,7 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from backends.errors import BadSettings
-from snapshots.errors import Damaged, HeadMissing, NoSuchSnapshot, WrongPassword
+from snapshots.errors import Damaged, HeadMissing, NoSuchSnapshot
 from snapshots.history import rounds
 from snapshots.history.archive import Listing, Touches, in_order, touches_of
 from snapshots.history.catalog import ArchivedJournal, Catalog, Commit
@@ -127,13 +127,7 @@ class SavedCommits:
     def _rescues(self) -> list[tuple[Commit, Transaction]]:
         if self._rescued is None:
             keyring = self._history.keyring if self._history else None
-            try:
-                self._rescued = list_rescued(self._remote, keyring)
-            except (Damaged, WrongPassword) as error:
-                if keyring is None:
-                    raise
-                log.warning("Rescued copies are left out: %s", error)
-                self._rescued = []
+            self._rescued = list_rescued(self._remote, keyring)
         return self._rescued
 
     def commits(self, since: datetime | None = None, until: datetime | None = None) -> list[Commit]:

@@ -1,9 +1,11 @@
 """Finding a commit among the states that a mirror's copy keeps."""
 
 import logging
+from bisect import bisect_right
 from contextlib import suppress
 from datetime import datetime
 
+from backends.errors import BadSettings
 from snapshots.errors import Damaged, NoHistory, NoSuchSnapshot, WrongPassword
 from snapshots.history import kept_states
 from snapshots.history.catalog import Commit
@@ -20,9 +22,8 @@ def holding(remote: Remote, at: str | datetime | None) -> Remote:
         return remote
     best, best_state = _find(remote, at), None
     if isinstance(at, datetime):  # the next state has the commits between the two, if it is honest
-        candidates = [s for s in states if s.time <= at][-1:] + [s for s in states if s.time > at][
-            :1
-        ]
+        after = bisect_right(states, at, key=lambda state: state.time)
+        candidates = states[max(after - 1, 0) : after + 1]
     else:
         candidates = sorted(states, key=lambda s: ((s.commit or "").startswith(at), s.time))[::-1]
     for state in candidates:
@@ -40,6 +41,6 @@ def _announced(remote: Remote, state: KeptState) -> PastRemote:
 
 
 def _find(remote: Remote, at: str | datetime) -> Commit | None:
-    with suppress(NoSuchSnapshot, NoHistory, Damaged, WrongPassword):
+    with suppress(NoSuchSnapshot, NoHistory, Damaged, WrongPassword, BadSettings):
         return SavedCommits(remote).choose(at)
     return None

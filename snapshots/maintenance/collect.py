@@ -7,6 +7,7 @@ For that, the swap starts a new gc cycle: a save resumes only from packs of the 
 
 import logging
 from collections.abc import Iterator, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -18,6 +19,7 @@ from snapshots.history import kept_states
 from snapshots.history.catalog import Catalog, merge
 from snapshots.history.head import Head, Keep, in_new_gc_cycle
 from snapshots.history.lease import Lease
+from snapshots.history.remote import Remote
 from snapshots.history.transaction import Transaction
 from snapshots.maintenance import retention
 from snapshots.maintenance.context import MaintenanceContext
@@ -77,7 +79,7 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
     journal = {*start.journal, *(c.id for listing in listings.values() for c in listing.commits)}
     garbage = [
         *_unreached(context, own, start, journal if knows_archive else None, reached, transaction),
-        *_of_other_histories(inventory, history.id),
+        *(e for id_, others in inventory.histories.items() if id_ != history.id for e in others),
         *(entry for entry in inventory.probes if inventory.untouched_for(_PROBE_LIFE_S, [entry])),
     ]
     for entries in inventory.rescues.values():
@@ -89,21 +91,25 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
         *(transaction.key("snapshots", name) for name in base.snapshots.keys() - reached.snapshots),
         *(transaction.key("index", name) for name in base.index.keys() - reached.index),
     }
-    delete_all(remote, sorted(dropped.union(entry.key for entry in garbage)), context.check)
-    pruned = prunes and history.current(lease).snapshots == reached.snapshots
+    spared = _of_kept_states(remote, inventory)
+    garbage = [entry for entry in garbage if entry.key not in spared]
+    delete_all(remote, sorted((dropped - spared).union(e.key for e in garbage)), context.check)
+    pruned = prunes and not spared and history.current(lease).snapshots == reached.snapshots
     _record_sizes(context, lease, set(own).difference(garbage), pruned=pruned)
     forgotten = len(forget) + sum(each.count for each in thinned)
     return Collected(forgotten, sum(entry.size for entry in garbage))
 
 
-def _of_other_histories(inventory: Inventory, own: str) -> list[Entry]:
+def _of_kept_states(remote: Remote, inventory: Inventory) -> set[str]:
     """If this was a mirror's copy, they may be all that is left of what its source once had."""
-    mirrored = inventory.histories.get(kept_states.FOLDER_ID, [])
-    if not inventory.untouched_for(kept_states.USUAL_KEEP_S, mirrored):
-        return []
-    return [
-        entry for id_, entries in inventory.histories.items() if id_ != own for entry in entries
-    ]
+    records = inventory.histories.get(kept_states.FOLDER_ID, [])
+    if inventory.untouched_for(kept_states.USUAL_KEEP_S, records):
+        return set()
+    found = {entry.key for entry in records}
+    for state in kept_states.listed(remote):
+        with suppress(Damaged):  # nothing can be read through it
+            found |= kept_states.keys_of(remote, [state])
+    return found
 
 
 def _packs(root: str, entries: list[Entry]) -> list[Entry]:

@@ -124,6 +124,12 @@ def throwaway(master: CipherKey, now: datetime) -> tuple[str, Keyring]:
     return password, _wrap(master, password.encode(), _SCRYPT_FOR_RANDOM_PASSWORDS, now)
 
 
+def require_key_file(data: bytes) -> None:
+    """Raises ValueError. One junk file among the keys is enough to stop stock restic."""
+    if msgspec.json.decode(data, type=_KeyFile).kdf != "scrypt":
+        raise ValueError("it is no key file")
+
+
 def _unwrap(key_file: bytes, password: bytes) -> Keyring:
     stored = msgspec.json.decode(key_file, type=_KeyFile)
     plain = _stretch(password, stored.salt, stored.N, stored.r, stored.p).open(stored.data)

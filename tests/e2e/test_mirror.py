@@ -220,14 +220,16 @@ def test_the_charts_command_runs_on_its_schedule_and_the_alerts_read_its_metrics
         re.findall(r"ridealong_\w+", served)
     )
     healthy = {"copy_age_seconds": "900+0x400", "last_success_timestamp_seconds": "0+60x400"}
-    healthy["setbacks_total"] = "0+0x400"
-    cases = {
-        "": healthy,
-        "CopyOld": healthy | {"copy_age_seconds": "0+60x400"},
-        "MirrorFailing": healthy | {"last_success_timestamp_seconds": "0+0x400"},
-        "MirrorDown": {},
-        "SourceSetBack": healthy | {"setbacks_total": "0+0x100 1+0x300"},
-    }
+    healthy["setback_timestamp_seconds"] = "0+0x400"
+    second = 'last_success_timestamp_seconds{copy="second"}'
+    cases = [
+        ("", healthy),
+        ("CopyOld", healthy | {"copy_age_seconds": "0+60x400"}),
+        ("MirrorFailing", healthy | {"last_success_timestamp_seconds": "0+0x400"}),
+        ("MirrorDown", {}),
+        ("MirrorDown", healthy | {second: "0+60x200"}),
+        ("SourceSetBack", healthy | {"setback_timestamp_seconds": "6000+0x400"}),
+    ]
     tests = [
         {
             "interval": "1m",
@@ -243,7 +245,7 @@ def test_the_charts_command_runs_on_its_schedule_and_the_alerts_read_its_metrics
                 }
             ],
         }
-        for name, case in cases.items()
+        for name, case in cases
     ]
     shutil.copy(MONITORING / "mirror-alerts.yaml", tmp_path)
     (tmp_path / "tests").write_text(

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Set
+from contextlib import suppress
 
-from snapshots.errors import WrongPassword
+from snapshots.errors import Damaged, WrongPassword
 from snapshots.history.head import Head
 from snapshots.history.history import History
 from snapshots.history.remote import Remote
@@ -29,11 +30,25 @@ def keyring_of(source: Remote, target: Remote, history: str, copied: Set[str]) -
     return None
 
 
-def named_by(head: Head) -> set[str]:
+def has_own_key(source: Remote, history: str, keyring: Keyring, listed: Set[str]) -> bool:
+    """Whether the password would still open it if the copy had only the `listed` key files."""
+    folder = f"history-{history}/restic/keys/"
+    if folder + keyring.key_id in listed:
+        return True
+    with suppress(WrongPassword, Damaged):
+        theirs = keys.unlock(source, source.layout.repository(history))
+        return theirs.master == keyring.master and folder + theirs.key_id in listed
+    return False
+
+
+def lacking(head: Head, listed: Set[str]) -> set[str]:
     """What can be known with no password. Keys are below the name."""
     top = f"history-{head.history}"
     segments = (f"{top}/catalog/{name}" for name in head.catalog)
-    return {f"{top}/restic/config", *segments, *(f"{top}/journal/{id_}" for id_ in head.journal)}
+    named = {f"{top}/restic/config", *segments, *(f"{top}/journal/{id_}" for id_ in head.journal)}
+    if not any(key.startswith(f"{top}/restic/keys/") for key in listed):
+        named.add(f"{top}/restic/keys/")
+    return named.difference(listed)
 
 
 def reached_by(head: Head, copy: Remote, keyring: Keyring) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import pairwise, takewhile
 
 from snapshots.history import kept_states
 from snapshots.history.kept_states import KeptState
@@ -15,35 +16,42 @@ def _has_lasted(state: KeptState, now: datetime | None, seconds: float) -> bool:
     return bool(now and state.stored and (now - state.stored).total_seconds() >= seconds)
 
 
-def expired(states: Sequence[KeptState], now: datetime | None, keep_s: float) -> int:
-    """How many of the oldest may go. A state's time runs from when the next one replaced it."""
-    count = 0
-    while count + 1 < len(states) and _has_lasted(states[count + 1], now, keep_s):
-        count += 1
-    return count if count and _has_lasted(states[1], now, keep_s * (1 + _SLACK)) else 0
+def outlived(states: Sequence[KeptState], now: datetime | None, keep_s: float) -> list[KeptState]:
+    """A state's time runs from when the next one replaced it."""
+    pairs = takewhile(lambda pair: _has_lasted(pair[1], now, keep_s), pairwise(states))
+    return [state for state, _ in pairs]
 
 
-def store_time(copy: Remote) -> datetime | None:
-    """Just after the head was written. The mirror's own clock is not trusted with deleting."""
-    heads = (e.modified for e in copy.patient.list(copy.layout.head) if e.key == copy.layout.head)
-    return next(heads, None)
+def to_sweep(states: Sequence[KeptState], now: datetime | None, keep_s: float) -> list[KeptState]:
+    """The last state that is known to be good stays, however old."""
+    good = [state for state in states if state.is_checked][-1:]
+    if all(state in good for state in outlived(states, now, keep_s * (1 + _SLACK))):
+        return []
+    return [state for state in outlived(states, now, keep_s) if state not in good]
 
 
-def sweep(copy: Remote, states: Sequence[KeptState], count: int) -> int:
-    """Delete the oldest `count` states, and what no other has. Returns the bytes deleted."""
-    inventory, top = Inventory.take(copy), f"{copy.layout.name}/"
-    kept: set[str] = set()
-    for state in kept_states.listed(copy):
-        if state not in states[:count]:
-            kept.update(top + key for key in state.read(copy).keys)
+def store_time(copy: Remote, key: str) -> datetime | None:
+    """Just after `key` was written. The mirror's own clock is not trusted."""
+    return next((entry.modified for entry in copy.patient.list(key) if entry.key == key), None)
+
+
+def sweep(copy: Remote, states: Sequence[KeptState], old: Sequence[KeptState]) -> int:
+    """Delete the `old` states, and what no other has. Returns the bytes deleted."""
+    inventory = Inventory.take(copy)
+    left = [state for state in kept_states.listed(copy) if state not in old]
+    kept = kept_states.keys_of(copy, left)
+    # Unless the newest state was checked, an earlier key file may be the only one that opens it.
+    roots = {key.removesuffix("config") for key in kept if key.endswith("/config")}
+    key_files = () if states[-1].is_checked else tuple(f"{root}keys/" for root in roots)
     inventory.histories.pop(kept_states.FOLDER_ID, None)
-    began = states[count].stored  # what is newer may belong to a run that is under way
+    began = states[states.index(old[-1]) + 1].stored  # what is newer may be a running mirror's
     garbage = [
         entry
         for entries in (*inventory.histories.values(), *inventory.rescues.values())
         for entry in entries
-        if entry.key not in kept and began and entry.modified and entry.modified <= began
+        if entry.key not in kept and not entry.key.startswith(key_files)
+        if began and entry.modified and entry.modified <= began
     ]
+    delete_all(copy, (state.key for state in old))
     delete_all(copy, (entry.key for entry in garbage))
-    delete_all(copy, (state.key for state in states[:count]))
     return sum(entry.size for entry in garbage)

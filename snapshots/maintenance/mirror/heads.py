@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from snapshots.history import rounds
-from snapshots.history.head import Head
+from snapshots.history.head import Head, MaintenanceState
 from snapshots.history.remote import Remote
 from volumes.host.pools import thread_pool
 
@@ -47,15 +47,25 @@ def essence(head: Head) -> tuple[object, ...]:
     return head.history, head.commit, head.catalog, head.journal, head.clean, *kept
 
 
+def asked(head: Head) -> set[str]:
+    pins = {f"pin {label} {pin.commit}" for label, pin in head.pins.items()}
+    return pins | ({f"rollback {head.rollback}"} if head.rollback else set())
+
+
 def for_the_copy(head: Head, replaced: Head | None) -> Head:
-    """Nobody owns a copy, and none of its objects is there for a save to resume from."""
+    """Nobody owns a copy, and none of its objects is there for a save to resume from.
+
+    It keeps the results of its own checks, since the source's say nothing of it.
+    """
     epoch = max(head.epoch, replaced.epoch if replaced and replaced.destroyed else 0)
+    own = replaced.upkeep if replaced and not replaced.destroyed else MaintenanceState()
+    mend = head.upkeep.mend or bool(own.verify and own.verify.exit_code)
     return replace(
         head,
         epoch=epoch,
         lease=replace(head.lease, released=True),
         gc_cycle=None,
-        upkeep=replace(head.upkeep, asked=None, pruned_bytes=None),
+        upkeep=replace(own, keep=head.upkeep.keep, gc=head.upkeep.gc, mend=mend),
     )
 
 

@@ -3,6 +3,8 @@
 No object of a copy is ever replaced, so nothing that happens to the source can spoil it.
 """
 
+import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import as_completed
@@ -16,9 +18,12 @@ from snapshots.history.remote import Remote
 from snapshots.progress import Amount, Progress
 from snapshots.repository import blobs
 from snapshots.repository.crypto import CipherKey
+from snapshots.repository.keys import require_key_file
 from snapshots.repository.layout import ID
 from snapshots.repository.packs import BLOB
 from volumes.host.pools import thread_pool
+
+log = logging.getLogger(__name__)
 
 Sizes = dict[str, int]
 """By key, below the name."""
@@ -30,7 +35,7 @@ _OURS = re.compile(
     rf"|rescued-{ID}/({_RESTIC}|rescued/{ID})"
 )
 _LARGEST = 512 << 20  # far above any pack, and each object is held in memory
-_LARGE, _AT_ONCE = 1 << 20, {False: 16, True: 4}
+_AT_ONCE = {1 << 20: 16, 64 << 20: 4, math.inf: 1}  # for objects up to each size
 
 
 def _kind(key: str) -> str:
@@ -59,7 +64,9 @@ def of_source(remote: Remote, history: str) -> Sizes:
     """Referrers are listed before what they refer to, since a writer uploads them after it."""
     found = _list(remote, f"history-{history}/") | _list(remote, "rescued-")
     if isinstance(remote, PastRemote):
-        return {key: found[key] for key in remote.content.keys if key in found}
+        if lacking := set(remote.content.keys) - found.keys():
+            raise remote.damaged(f"{remote.layout.name}/{min(lacking)}", "is missing")
+        return {key: found[key] for key in remote.content.keys}
     rescues = {f"{key.partition('/')[0]}/" for key in found if key.startswith("rescued-")}
     for root in (f"history-{history}/restic/", *rescues):
         for folder in (f"{root}index/", f"{root}data/"):
@@ -75,6 +82,8 @@ def require_sound(key: str, data: bytes, master: CipherKey | None) -> None:
         raise ValueError("its hash is not its name")
     if kind == "journal" and not 0 < int.from_bytes(data[:4], "little") <= len(data) - 4:
         raise ValueError("it is no journal object")
+    if kind == "keys":
+        require_key_file(data)
     if not master or key.startswith("rescued-") or kind in ("data", "keys"):
         return
     if kind != "journal":
@@ -95,17 +104,28 @@ def send(
     master: CipherKey | None,
     progress: Progress,
     on_sent: Callable[[str, int], None],
+    is_needed: Callable[[str], bool],
 ) -> bool:
-    """False if the owner has deleted some of them meanwhile. Their referrers are then held back."""
+    """False if the owner has deleted some of them meanwhile. Their referrers are then held back.
+
+    An object that is not sound raises Damaged if it `is_needed`, and is otherwise left out.
+    """
+    left_out = set()
 
     def copy(key: str) -> str | None:
         theirs = f"{source.layout.name}/{key}"
         try:
-            data = source.patient.get(theirs, 0, _LARGEST).read()
+            data = source.patient.get(theirs, 0, min(wanted[key], _LARGEST) + 1).read()
+            if len(data) != wanted[key]:
+                raise ValueError("it is too large, or has been overwritten")
             require_sound(key, data, master)
         except NotFound:
             return None
         except (ValueError, RecursionError) as error:
+            if not is_needed(key):
+                log.warning("%s is damaged (%s), and is left out.", source.url(theirs), error)
+                left_out.add(key)
+                return key
             raise Damaged(
                 f"{source.url(theirs)} is damaged ({error}), so the copy stays as it was. Run "
                 "`ridealong verify` on the source."
@@ -113,20 +133,20 @@ def send(
         target.put(f"{target.layout.name}/{key}", data)
         return key
 
-    def turn(key: str) -> tuple[int, bool]:
-        return _rank(key), wanted[key] > _LARGE
+    def turn(key: str) -> tuple[int, float]:
+        return _rank(key), min(size for size in _AT_ONCE if wanted[key] <= size)
 
     done = files = 0
     vanished_in = None
     total = Amount(sum(wanted.values()), len(wanted))
     with progress(f"Mirroring {source.layout.name}", total) as advance:
-        for (rank, is_large), keys in groupby(sorted(wanted, key=turn), turn):
+        for (rank, size), keys in groupby(sorted(wanted, key=turn), turn):
             if vanished_in not in (None, rank):
                 break
-            for key in _each(copy, keys, _AT_ONCE[is_large]):
+            for key in _each(copy, keys, _AT_ONCE[size]):
                 if key is None:
                     vanished_in = rank
-                else:
+                elif key not in left_out:
                     on_sent(key, wanted[key])
                     advance(Amount(done := done + wanted[key], files := files + 1))
     return vanished_in is None

@@ -36,7 +36,8 @@ class Mirror:
         groups: dict[str, list[str]] = {}
         for name, head in self._names(under, only_it=only_it).items():
             groups.setdefault(head.round.group if head and head.round else name, []).append(name)
-        if not (outcomes := [each for names in groups.values() for each in self._update(names)]):
+        outcomes = [each for names in groups.values() for each in self._update(names)]
+        if all(each.result == "skipped" for each in outcomes):
             raise NoHistory(
                 f"Nothing is saved under {self.source.url(under)}. `ridealong names` lists what is."
             )
@@ -66,24 +67,24 @@ class Mirror:
         return target.startswith(source) and f"{source}{name}/".startswith(target)
 
     def _update(self, names: list[str]) -> list[Outcome]:
-        copies = []
+        copies, others = [], []
         for name in names:
             try:
                 source = self.source.named(name)
                 source = kept_states.as_of(source, self.as_of) if self.as_of else source
+                copies.append(Copy(source, self.target.named(name), self.progress))
             except NoSuchSnapshot as error:  # it may be younger
                 log.warning("%s", error)
-            else:
-                copies.append(Copy(source, self.target.named(name), self.progress))
+                others.append(Outcome(name, "skipped", warning=str(error)))
+            except RidealongError as error:
+                others.append(Outcome(name))
+                _fail(others[-1:], error)
         try:
             if copies:
                 self._together(copies)
         except RidealongError as error:
-            log.warning("Not mirrored: %s", error)
-            for outcome in (copy.outcome for copy in copies):
-                outcome.result, outcome.error = "failed", str(error)
-                outcome.exit_code = error.exit_code
-        return [copy.outcome for copy in copies]
+            _fail([copy.outcome for copy in copies], error)
+        return [copy.outcome for copy in copies] + others
 
     def _together(self, copies: list[Copy]) -> None:
         for copy in copies:
@@ -99,6 +100,12 @@ class Mirror:
             if head := found[copy.outcome.name]:
                 self.beside(copy.source, self.target, head)
         for copy in copies:
-            copy.publish(read_at)
+            copy.publish(read_at, self.keep_s)
         for copy in copies:
             copy.expire(self.keep_s)
+
+
+def _fail(outcomes: list[Outcome], error: RidealongError) -> None:
+    log.warning("Not mirrored: %s", error)
+    for outcome in outcomes:
+        outcome.result, outcome.error, outcome.exit_code = "failed", str(error), error.exit_code

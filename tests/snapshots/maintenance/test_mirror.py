@@ -1,113 +1,35 @@
-"""The mirror's protocol, between two in-memory stores whose clock the test moves."""
+"""The mirror's protocol."""
 
 import dataclasses
+import hashlib
 import itertools
 import os
 import random
-import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
 
 from backends.errors import BadSettings
-from initrestore.export import Filter, export
 from ridealong.logs import progress_lines
 from snapshots.errors import HeadMissing, NoSuchSnapshot
 from snapshots.history import kept_states
-from snapshots.history.head import Keep, Round
+from snapshots.history.head import Round
 from snapshots.history.head_edits import edit_head
 from snapshots.load.commits import SavedCommits
-from snapshots.load.past import holding
 from snapshots.maintenance import pins
-from snapshots.maintenance.collect import collect
-from snapshots.maintenance.context import MaintenanceContext
 from snapshots.maintenance.destroy import destroy
 from snapshots.maintenance.gc import gc_now
-from snapshots.maintenance.mirror.run import Mirror
 from snapshots.maintenance.verify import verify_now
 from tests.support.hosts import Host, Killed
-from tests.support.memory import MemoryStore
-from tests.support.owner import stock_restic
-from tests.support.remotes import memory_remote
-from tests.support.trees import texts, write
-
-DAY_S = 86400
-ONLY_NEWEST = Keep(0, 0, 0, 0)
-
-
-class Watched:
-    """A store that calls `before` ahead of each request, one at a time."""
-
-    def __init__(self, store, before):
-        self._store, self._before, self._lock = store, before, threading.Lock()
-        self.url, self.restic_url = store.url, store.restic_url
-
-    def __getattr__(self, name):
-        method = getattr(self._store, name)
-
-        def call(*arguments, **options):
-            with self._lock:
-                self._before(name, arguments[0])
-            return method(*arguments, **options)
-
-        return call
-
-
-class World:
-    def __init__(self, folder, stack):
-        self.folder, self.stack, self.numbers = folder, stack, itertools.count()
-        self.source = memory_remote()
-        self.clock = self.source.clock
-        self.copy = self.store("copy")
-
-    def store(self, name):
-        (store := MemoryStore(self.clock)).url = f"memory://{name}"
-        return dataclasses.replace(self.source, store=store)
-
-    def owner(self, remote=None):
-        home = self.folder / f"pod-{next(self.numbers)}"
-        host = self.stack.enter_context(closing(Host(remote or self.source, home)))
-        host.report = host.own()
-        return host
-
-    def save(self, host, text):
-        self.clock.advance(1)
-        write(host.data, {"file": text})
-        return host.save()
-
-    def prune(self, host):
-        host.checkpoint()
-        collect(MaintenanceContext(host.history, None, progress_lines), host.lease, ONLY_NEWEST)
-
-    def mirror(self, source=None, target=None, password=None, as_of=None):
-        self.clock.advance(1)
-        ends = (source or self.source, target or self.copy)
-        ends = (
-            dataclasses.replace(r, password=r.password if password is None else password)
-            for r in ends
-        )
-        return Mirror(*ends, 30 * DAY_S, progress_lines, as_of).run("", only_it=False)
-
-    def text(self, at=None, remote=None):
-        folder = self.folder / f"export-{next(self.numbers)}"
-        export(holding(remote or self.copy, at), folder, at, progress_lines, Filter())
-        return (folder / "file").read_text()
-
-    def check_copy(self):
-        verify_now(self.copy, 1, None, progress_lines, lambda: None)
-        root = self.copy.layout.repository(self.copy.read_head().head.history)
-        stock_restic(self.copy, root, "check")
+from tests.support.mirrors import DAY_S, Watched, World, results
+from tests.support.trees import texts
 
 
 @pytest.fixture
 def world(tmp_path):
     with ExitStack() as stack:
         yield World(tmp_path, stack)
-
-
-def results(outcomes):
-    return [outcome.result for outcome in outcomes]
 
 
 @pytest.mark.parametrize("password", [None, b"", b"another"])
@@ -202,6 +124,10 @@ def junk_in(*parts, same_size=True):
     return harm
 
 
+def junk_key(world, owner):
+    world.source.put(f"{owner.history.root}keys/{hashlib.sha256(b'junk').hexdigest()}", b"junk")
+
+
 def without(part):
     def harm(world, owner):
         world.save(owner, "lost")
@@ -217,6 +143,8 @@ def without(part):
         *(junk_in(part) for part in ("/", "head.json", "/data/", "/journal/", "/catalog/")),
         junk_in("config", same_size=False),
         *(without(part) for part in ("/", "head.json", "/history-", "/data/", "/index/")),
+        without("/keys/"),
+        junk_key,
     ],
 )
 def test_a_damaged_source_fails_and_the_copy_stays_for_good(world, harm):
@@ -259,7 +187,7 @@ def test_a_destroyed_names_copy_serves_for_its_time_and_then_goes(world):
     world.save(world.owner(), "good")
     world.mirror()
     destroy(world.source, world.source.read_head())
-    assert [bool(world.mirror()[0].warning) for _ in range(2)] == [True, False]
+    assert [bool(world.mirror()[0].warning) for _ in range(2)] == [True, True]
     world.clock.advance(29 * DAY_S)
     assert (results(world.mirror()), world.text()) == (["destroyed"], "good")
 
@@ -296,6 +224,27 @@ def test_a_copy_that_a_pod_took_over_or_that_holds_a_pin_is_left_alone(world):
 
     assert world.mirror()[0].exit_code == 39
     assert world.text() == "three"
+
+
+def test_a_pods_gc_spares_the_copys_states_for_their_time(world):
+    (owner := world.owner()).data.joinpath("large").write_bytes(os.urandom(1 << 20))
+    good = world.save(owner, "good")
+    world.mirror()
+    (owner.data / "large").unlink()
+    world.save(owner, "bad")
+    world.clock.advance(8 * DAY_S)  # past the pin of what shrank
+    world.save(owner, "worse")
+    world.prune(owner)
+    world.mirror()
+
+    world.prune(successor := world.owner(world.copy))
+    assert world.text(good) == "good"
+    world.check_copy()
+
+    world.clock.advance(31 * DAY_S)
+    world.save(successor, "later")
+    world.prune(successor)
+    assert sum(map(len, world.copy.store.objects.values())) < 1 << 20
 
 
 def test_a_pods_gc_spares_the_copys_earlier_histories(world):
