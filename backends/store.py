@@ -34,6 +34,10 @@ class Download:
     # Tells the source that the caller will hold everything, so small pieces would only be copied.
     allow_large_pieces: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
 
+    @classmethod
+    def of(cls, data: bytes) -> "Download":
+        return cls(len(data), (piece for piece in [data]))
+
     def read(self) -> bytes:
         self.allow_large_pieces()
         return b"".join(self.chunks)

@@ -7,13 +7,12 @@ request, as a line of JSON, and ends when its standard input does.
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from backends.errors import RidealongError
 from cluster.api import STDOUT, Exec
 from cluster.errors import ClusterUnavailable
-from volumes.errors import shown
+from cluster.log_lines import parse_log
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Session:
         if b"No such command" in said:
             raise NoRelay(f"{where} runs an earlier ridealong, which cannot be asked from here.")
         if not received:
-            raise ClusterUnavailable(f"ridealong did not start in {where}: {_parse(said)[1]}")
+            raise ClusterUnavailable(f"ridealong did not start in {where}: {parse_log(said)[1]}")
 
     def run(self, request: Request) -> Iterator[bytes]:
         """Its output. Reading that repeats its log here, and raises its failure."""
@@ -66,7 +65,7 @@ class Session:
                 yield received[1]
                 continue
             *lines, self._unread = (self._unread + received[1]).split(b"\n")
-            for level, message, is_failure in map(_parse, filter(None, lines)):
+            for level, message, is_failure in map(parse_log, filter(None, lines)):
                 if is_failure:
                     failure = message
                 else:
@@ -79,12 +78,3 @@ class Session:
         error = RidealongError(failure)
         error.exit_code = code
         raise error
-
-
-def _parse(line: bytes) -> tuple[int, str, bool]:
-    """The level, the message, and whether it says why the command failed."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        fields = json.loads(line)
-        level = logging.getLevelNamesMapping()[fields["level"].upper()]
-        return level, str(fields["message"]), "exit_code" in fields
-    return logging.WARNING, shown(line.strip()), False

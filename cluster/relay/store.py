@@ -4,7 +4,7 @@ Each message is a 4-byte length and MessagePack. A reply carries the number of i
 """
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import IO, Any, Literal, NoReturn
@@ -115,10 +115,7 @@ class RelayedStore:
         return reply.result()
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> Download:
-        def once(data: bytes) -> Generator[bytes, None, None]:
-            yield data
-
-        return Download(len(data := self._call("get", key, offset, length)), once(data))
+        return Download.of(self._call("get", key, offset, length))
 
     def get_versioned(self, key: str) -> Versioned:
         return msgspec.convert(self._call("get_versioned", key), Versioned)

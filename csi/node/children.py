@@ -1,12 +1,9 @@
 """`ridealong` as a child process, so that no other volume's freeze waits for its work."""
 
-import json
-import logging
 import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 
 from cluster.claims.stores import environment
 from volumes.host.launcher import dying_with_parent
@@ -21,10 +18,3 @@ def start(arguments: list[str], variables: Mapping[str, str]) -> subprocess.Pope
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-
-
-def parse_log(line: bytes) -> tuple[int, str]:
-    with suppress(ValueError, LookupError, TypeError):
-        fields = json.loads(line)
-        return logging.getLevelNamesMapping()[fields["level"].upper()], str(fields["message"])
-    return logging.WARNING, line.decode(errors="replace").strip()

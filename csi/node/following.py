@@ -11,6 +11,7 @@ from contextvars import copy_context
 import msgspec
 from msgspec.structs import replace
 
+from cluster.log_lines import parse_log
 from csi.node import children
 from initrestore.follow import FollowStatus
 
@@ -43,7 +44,7 @@ class Follower:
                 try:
                     self._heard = msgspec.json.decode(line, type=FollowStatus), time.monotonic()
                 except ValueError:
-                    level, self.last_words = children.parse_log(line)
+                    level, self.last_words, _ = parse_log(line)
                     log.log(level, "Standby: %s", self.last_words)
         if child.returncode < 0:
             self.last_words = (

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from backends.errors import RidealongError
 from cluster.claims.errors import StillWorking
+from cluster.log_lines import parse_log
 from csi.node import children
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Restorer:
                 if self.cancelled.is_set():
                     child.terminate()
                 for line in child.stdout or ():
-                    level, last = children.parse_log(line)
+                    level, last, _ = parse_log(line)
                     log.log(level, "%s", last)
                     self.doing = last
             finally:

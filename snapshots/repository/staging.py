@@ -6,7 +6,7 @@ only recorded, so nothing that restic does takes effect until the head is swappe
 
 import io
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Protocol, Self, TypeVar
 
@@ -78,7 +78,7 @@ class StagedRepository:
         """Download a file. Raises NotFound if it is hidden from the run, Damaged if it is lost."""
         if (data := self._held.get(kind, {}).get(name)) is not None:
             part = data[offset:][:length]
-            return Download(len(part), _once(part))
+            return Download.of(part)
         visible = name in self._catalogued(kind) or name in self._uploaded.get(kind, {})
         if name in self.deleted.get(kind, ()) or not (visible or kind in ("config", "data")):
             raise NotFound(name)
@@ -178,7 +178,3 @@ class StagedRepository:
                 disown()
             for key in own:
                 self.remote.store.delete(key)
-
-
-def _once(data: bytes) -> Generator[bytes, None, None]:
-    yield data
