@@ -11,13 +11,14 @@ SOAK_TESTS ?= tests/soak tests/simulation tests/snapshots/history/test_fuzz.py \
 RUN = PATH="$$PWD/.tools/bin:$$PWD/.venv/bin:$$PATH"
 COMPILE = .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header $(ARGS)
 
-.PHONY: help demo image test root-test cluster-test cluster-bench soak bench lint lock
+.PHONY: help demo image test root-test release-test cluster-test cluster-bench soak bench lint lock
 
 help:
 	@echo "make demo          show a volume surviving a move, a crash and a stale owner"
 	@echo "make image         build the container image; set IMAGE, BASE or BUILDER=podman"
 	@echo "make test          run the tests; pass more to pytest with ARGS='-k probe'"
 	@echo "make root-test     run the tests that need root, but no cluster"
+	@echo "make release-test  run earlier releases, from git's history, on what this one writes"
 	@echo "make cluster-test  run the tests that need a real Kubernetes; as root"
 	@echo "make cluster-bench measure the controller, a claim's start, failover and migrate"
 	@echo "make soak          run real apps, simulated schedules and faults at full length; as root"
@@ -41,6 +42,11 @@ root-test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic minio git mkfs.xfs mkfs.ext4 prometheus
 	$(RUN) pytest -n 2 -o norecursedirs= tests/root $(ARGS)
+
+release-test:
+	@$(PYTHON) scripts/environment.py run test
+	@.venv/bin/python scripts/tools.py restic git
+	$(RUN) pytest -n 2 -o norecursedirs= tests/releases $(ARGS)
 
 cluster-test:
 	@$(PYTHON) scripts/environment.py run test

@@ -11,6 +11,7 @@ from cluster.controller.health import POLICY_CHANGED, UNPROTECTED, VOLUME_FAULTS
 from cluster.controller.policy import Policy, matching
 from cluster.objects import PREFIX, Object, entries, mapping
 from cluster.pods import Pod
+from cluster.protected import version_of
 from cluster.workloads import LiveWorkload
 
 _SOUND_STATES = ("saved", "pending")
@@ -46,6 +47,8 @@ class PodCoverage:
     started_empty: bool
     note: str
     standbys: tuple[StandbyCoverage, ...] = ()
+    sidecar_version: str | None = None
+    plugin_version: str | None = None  # of the node's plugin, for a pod with claims
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,16 @@ class Coverage:
             started_empty(str(answer.get("name")), answer["restore"].get("at")) if is_new else "",
         ]
         note = ": ".join(filter(None, (kinds, " ".join(filter(None, sentences)))))
-        return PodCoverage(*place, answer, None, found.code if found else None, is_new, note)
+        return PodCoverage(
+            *place,
+            status=answer,
+            error=None,
+            risk=found.code if found else None,
+            started_empty=is_new,
+            note=note,
+            sidecar_version=version_of(answer) if pod.sidecar else None,
+            plugin_version=next(map(version_of, mapping(answer, "claims").values()), None),
+        )
 
     def short_of_pods(self) -> list[tuple[LiveWorkload, int]]:
         """Return the workloads that lack pods, each with the number that it has."""

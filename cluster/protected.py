@@ -9,6 +9,7 @@ from cluster.errors import Unsaved
 from cluster.objects import Object, entries, mapping
 from cluster.pods import Pod
 from cluster.sidecars import Sidecars
+from volumes.host.version import BEFORE_REPORTS
 
 
 class ProtectedPods:
@@ -74,4 +75,11 @@ def merged(sidecar: Object | None, claims: dict[str, Object]) -> Object:
         "history": ",".join(str(part.get("history")) for part in parts),
         "restore": next(iter(lossy + arrivals), None),
         "claims": claims,
+        "version": version_of(parts[0]),  # the sidecar's, if there is one
     }
+
+
+def version_of(status: Object) -> str | None:
+    """None if the answer came from the store, since the sidecar gave none."""
+    unreported = None if status.get("source") == "store" else BEFORE_REPORTS
+    return str(found) if (found := status.get("version")) else unreported

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from backends.metered import MeteredStore
 from initrestore.follow import Following
 from volumes.host import status_server
+from volumes.host.build_info import register_build_info
 from volumes.host.store_metrics import store_metrics
 
 
@@ -45,6 +46,7 @@ def serve_http(
     registry = CollectorRegistry()
     registry.register(_Metrics(following, store))
     ProcessCollector(registry=registry)
+    register_build_info(registry, "follower")
 
     def unready() -> str | None:
         state = following.status().state

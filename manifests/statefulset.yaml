@@ -25,7 +25,7 @@ spec:
       initContainers:
         # First: take the name and fill the volume. If it fails, the app does not start.
         - name: ridealong-restore
-          image: &image ridealong:0.1.0
+          image: &image ridealong:0.2.0
           command: [ridealong, restore]
           envFrom: &secret
             - secretRef: {name: ridealong}

@@ -32,9 +32,9 @@ def overview(
     For Azure, set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING.
     """
     if version:
-        from importlib import metadata
+        from volumes.host.version import version as release
 
-        print(f"ridealong {metadata.version('ridealong')}")
+        print(f"ridealong {release()}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

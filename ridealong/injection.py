@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 
 from backends.errors import BadSettings
@@ -11,6 +10,7 @@ from cluster.inject.request import Defaults
 from cluster.manifest.files import rewrite
 from ridealong import logs, values
 from ridealong.settings import Settings
+from volumes.host.version import version
 
 # Stand-ins for what a pod gets from its Secret and from inject itself.
 _THE_REST = {
@@ -38,9 +38,7 @@ def check_variables(variables: Mapping[str, str]) -> None:
 
 
 def defaults(image: str | None) -> Defaults:
-    return Defaults(
-        image, f"ridealong:{metadata.version('ridealong')}", check_variables, values.duration
-    )
+    return Defaults(image, f"ridealong:{version()}", check_variables, values.duration)
 
 
 def inject(settings: Settings, file: str, flags: Mapping[str, str]) -> None:

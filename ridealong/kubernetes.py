@@ -15,6 +15,8 @@ from ridealong.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_TITLES = ("NAMESPACE", "POD", "NODE", "STATE", "AT RISK", "WINDOW", "VERSION", "STANDBY", "NOTE")
+
 
 def api(settings: Settings, kubeconfig: str | None, context: str | None) -> Api:
     return connect(kubeconfig, context, settings.environ)
@@ -60,8 +62,7 @@ def status(cluster: Api, namespace: str | None, *, as_json: bool, check: bool) -
     if as_json:
         print(render.as_json(found))
     elif found.pods or found.workloads:
-        titles = ("NAMESPACE", "POD", "NODE", "STATE", "AT RISK", "WINDOW", "STANDBY", "NOTE")
-        rows = [titles, *map(_listed, found.pods), *map(_short, found.workloads)]
+        rows = [_TITLES, *map(_listed, found.pods), *map(_short, found.workloads)]
         if not any(pod.standbys for pod in found.pods):
             rows = [(*row[:-2], row[-1]) for row in rows]
         print(render.table(rows))
@@ -90,7 +91,15 @@ def _listed(pod: PodCoverage) -> tuple[str, ...]:
     state = found.get("state") or pod.risk or "unknown"
     risk = "everything" if pod.risk == UNPROTECTED else _risk(found.get("at_risk_s"))
     note = " ".join(filter(None, (pod.note, *dict.fromkeys(each.error for each in pod.standbys))))
-    return pod.namespace, pod.pod, pod.node or "-", state, risk, window, _standbys(pod), note
+    place = pod.namespace, pod.pod, pod.node or "-"
+    return *place, state, risk, window, _version(pod), _standbys(pod), note
+
+
+def _version(pod: PodCoverage) -> str:
+    sidecar, plugin = pod.sidecar_version, pod.plugin_version
+    if sidecar and plugin and sidecar != plugin:
+        return f"{sidecar} (plugin {plugin})"
+    return sidecar or plugin or "-"
 
 
 def _standbys(pod: PodCoverage) -> str:
@@ -107,4 +116,4 @@ def _standbys(pod: PodCoverage) -> str:
 
 def _short(workload: PodShortage) -> tuple[str, ...]:
     name = f"{workload.kind.lower()}/{workload.name}"
-    return workload.namespace, name, "-", "missing_pods", "unknown", "-", "-", workload.note
+    return workload.namespace, name, "-", "missing_pods", "unknown", "-", "-", "-", workload.note

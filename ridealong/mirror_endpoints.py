@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from backends.clock import Clock
 from snapshots.maintenance.mirror.copy import Outcome
 from volumes.host import status_server
+from volumes.host.build_info import register_build_info
 
 
 class Report(Struct):
@@ -57,6 +58,7 @@ class _Metrics(Collector):
 def serve_http(report: Report, clock: Clock, host: str, port: int) -> AbstractContextManager[int]:
     registry = CollectorRegistry()
     registry.register(_Metrics(report, clock))
+    register_build_info(registry, "mirror")
     return status_server.serve_status(
         (host, port),
         unhealthy=lambda: None,

@@ -49,6 +49,8 @@ def status_text(status: Status) -> str:
     rows.append(("State", state))
     if status.owner:
         rows.append(("Owner", f"{status.owner} (epoch {status.epoch}, lease {status.lease})"))
+    if status.version:
+        rows.append(("Version", status.version))
     if commit := status.commit:
         rows.append(("Newest commit", commit_text(commit)))
     if status.mirrored_at:

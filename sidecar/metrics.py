@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from backends.metered import MeteredStore
 from sidecar.health import Reading
 from sidecar.status import Status
+from volumes.host.build_info import register_build_info
 from volumes.host.store_metrics import store_metrics
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Metrics(Collector):
         self._counters = counters
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
+        register_build_info(self._registry, "sidecar")
         self._registry.register(self)
 
     def text(self) -> bytes:

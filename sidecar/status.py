@@ -58,6 +58,7 @@ class Status(Struct, frozen=True, kw_only=True):
     reported_by: str | None = None
     requested_flush: RequestedFlush | None = None
     mirrored_at: Time | None = None
+    version: str | None = None  # of the sidecar or the plugin that answers
 
 
 class NameStatus(Struct, frozen=True):

@@ -15,6 +15,7 @@ from sidecar.ownership import Ownership
 from sidecar.save_progress import SaveProgress
 from sidecar.status import State, Status, from_head
 from sidecar.unsaved import UnsavedWrites
+from volumes.host.version import version
 from volumes.pausing.freezer import why_mappings_are_hidden
 from volumes.pausing.processes import ProcessFinder
 from volumes.state import StateFolder
@@ -87,4 +88,5 @@ class StatusReport:
             missed_changes=self.checks.missed_changes,
             reported_by=self.state.record.owner,
             requested_flush=self.flush_file.last if self.flush_file else None,
+            version=version(),
         )

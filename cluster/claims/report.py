@@ -38,3 +38,4 @@ class NodeReport(Struct, Generic[S], frozen=True):
     volumes: list[VolumeReport[S]]
     standbys: dict[str, StandbyReport] = field(default_factory=dict)  # by volume
     images: dict[str, int] = field(default_factory=dict)  # the bytes that each volume's takes
+    version: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
 
+from volumes.host.build_info import register_build_info
 from volumes.host.http_server import Reply
 
 _PREFIX = "ridealong_controller_"
@@ -22,6 +23,7 @@ class ControllerMetrics:
     def __init__(self) -> None:
         self._registry = own = CollectorRegistry()
         ProcessCollector(registry=own)
+        register_build_info(own, "controller")
         self.leading = Gauge(f"{_PREFIX}acting", "1 for the replica that acts.", registry=own)
         self.expiry = Gauge(
             f"{_PREFIX}certificate_expiry_seconds", "When the served one ends.", registry=own

@@ -10,6 +10,7 @@ from cluster.claims.report import NodeReport
 from csi.node.node import Node
 from sidecar.metrics import of_status
 from sidecar.status import Status
+from volumes.host.build_info import register_build_info
 
 
 class NodeMetrics(Collector):
@@ -18,6 +19,7 @@ class NodeMetrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+        register_build_info(self._registry, "plugin")
 
     def text(self) -> bytes:
         return exposition.generate_latest(self._registry)

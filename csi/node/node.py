@@ -23,6 +23,7 @@ from sidecar.conditions import Condition
 from sidecar.status import Status
 from snapshots.progress import size
 from volumes.host.pools import thread_pool
+from volumes.host.version import version
 
 log = logging.getLogger(__name__)
 
@@ -198,7 +199,7 @@ class Node:
             max(0, pool.spare_room + cached),
         )
         standbys = {key: r for key, each in list(self._standbys.items()) if (r := each.report())}
-        return NodeReport(self._host.name, totals, reports, standbys, images)
+        return NodeReport(self._host.name, totals, reports, standbys, images, version())
 
     def stop(self) -> None:
         """Save every volume. Raises the first failure, once all have been tried."""

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from cluster.claims.modes import is_block
 from csi.node import mounts
 from volumes.errors import NewerFormat, shown
 
-FORMAT = 1
+FIRST_FORMAT, FORMAT = 1, 2
 NAME = "volume.json"
 _ROOM = 32 << 10
 
@@ -39,7 +40,7 @@ class Record(Struct, frozen=True):
     """It holds no credential: the context only names a Secret."""
 
     id: str
-    format: int = FORMAT
+    format: int = FIRST_FORMAT
     context: dict[str, str] = field(default_factory=dict)
     staged: tuple[str, str] | None = None  # the staging path, and the boot in which it was
     targets: dict[str, Target] = field(default_factory=dict)
@@ -60,6 +61,12 @@ class Record(Struct, frozen=True):
         return {target.pod for target in self.targets.values() if target.pod}
 
 
+def in_needed_format(record: Record) -> Record:
+    """A plugin that knows no raw block devices must not take over one that is in use."""
+    is_live_device = is_block(record.context) and (record.targets or record.unsaved)
+    return replace(record, format=FORMAT if is_live_device else FIRST_FORMAT)
+
+
 class RecordFile:
     """Threads may share it. Two files take turns, so that a full disk can still be written to."""
 
@@ -78,7 +85,7 @@ class RecordFile:
 
     def update(self, **changes: Any) -> None:
         with self._lock:
-            record = replace(self.record, **changes)
+            record = in_needed_format(replace(self.record, **changes))
             if record == self.record and self._file.exists():
                 return
             if record.fault:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from csi.node.volume import NodeVolume
 from sidecar.conditions import Condition
 from sidecar.status import State, Status
+from volumes.host.version import version
 
 _FORGET_S = 300.0  # a failed stage is never unstaged, and the kubelet retries sooner than this
 _FAULTS: dict[str, tuple[State, str, str]] = {
@@ -47,7 +48,12 @@ class VolumeStatus:
             return None
         name = volume.context.get("name", record.id)
         return Status(
-            name=name, store="", state=state, source="sidecar", conditions=(*found, *shared)
+            name=name,
+            store="",
+            state=state,
+            source="sidecar",
+            conditions=(*found, *shared),
+            version=version(),
         )
 
     def _state(self, failure: Condition | None) -> State | None:

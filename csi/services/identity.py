@@ -1,12 +1,12 @@
 """CSI's identity service, and the kubelet's registration service."""
 
 import logging
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from cluster.claims.names import DRIVER
 from csi.services.server import Reply, Waits
+from volumes.host.version import version
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _CONTROLLER_SERVICE, _ONLINE = 1, 1
 
 class Identity:
     def get_plugin_info(self, request: Any, waits: Waits) -> Reply:
-        return {"name": DRIVER, "vendor_version": metadata.version("ridealong")}
+        return {"name": DRIVER, "vendor_version": version()}
 
     def get_plugin_capabilities(self, request: Any, waits: Waits) -> Reply:
         service, growth = {"type": _CONTROLLER_SERVICE}, {"type": _ONLINE}

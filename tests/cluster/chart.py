@@ -14,9 +14,9 @@ NAME = "ridealong-controller"
 CONFINED = {"nodeSelector.controller": "here"}
 
 
-def install(**values):
+def install(folder=MANIFESTS / "chart", **values):
     flags = [f"--set={key}={value}" for key, value in ({"image": RIDEALONG_IMAGE} | values).items()]
-    chart = ("ridealong", MANIFESTS / "chart", "-n", HOME, "--create-namespace")
+    chart = ("ridealong", folder, "-n", HOME, "--create-namespace")
     call("helm", "upgrade", "--install", *chart, *flags, "--wait", "--timeout=3m")
 
 

@@ -18,6 +18,7 @@ from tests.e2e.conftest import on
 from tests.support.pods import as_user, in_own_mounts
 from tests.support.waiting import until
 from volumes.errors import unreadable
+from volumes.host.version import version
 from volumes.volume import Volume
 
 ROOT = Path(__file__).parents[2]
@@ -96,6 +97,8 @@ def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, 
     at_rest = metrics(sidecar)
     assert at_rest["ridealong_unsaved_age_seconds"] == 0
     assert at_rest["ridealong_last_verify_success"] == 1
+    assert at_rest[f"ridealong_build_info sidecar {version()}"] == 1
+    assert sidecar.status()["version"] == version()
 
     proxy.down()
     assert sidecar.get("/readyz")[0] == 200

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from cluster.controller import names
+from cluster.coverage import Coverage
 from cluster.errors import ApiError, AtRisk, ClusterDenied, ClusterUnavailable
 from cluster.pods import Pod
+from cluster.protected import merged
 from ridealong import kubernetes
 from tests.controller.samples import metadata, owned_by, policy_object
 from tests.inject.samples import inject, template_of, workload
@@ -231,3 +233,41 @@ def test_a_container_that_has_recovered_does_not_hide_the_one_in_trouble():
         initContainerStatuses=[recovered], containerStatuses=[{"name": "app", "state": PULL}]
     )
     assert Pod(given).trouble.startswith("app is in ImagePullBackOff")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "version"),
+    [
+        (answering(version="0.3.1"), "0.3.1"),
+        (answering(), "0.1.0"),  # which reports none
+        (answering(source="store", version=None), None),
+        (stuck(state=RUNNING), None),
+    ],
+)
+def test_each_pods_version_is_shown(cluster, version, capsys):
+    kubernetes.status(cluster, None, as_json=True, check=False)
+    [found] = json.loads(capsys.readouterr().out)["pods"]
+    assert (found["sidecar_version"], found["plugin_version"]) == (version, None)
+    assert shown_version(cluster, capsys) == (version or "-")
+
+
+@pytest.mark.parametrize(
+    ("sidecar", "plugin", "shown"),
+    [
+        (None, {"version": "0.2.0"}, "0.2.0"),
+        (None, {}, "0.1.0"),
+        ({"version": "0.2.0"}, {"version": "0.2.0"}, "0.2.0"),
+        ({}, {"version": "0.2.0", "state": "behind"}, "0.1.0 (plugin 0.2.0)"),
+    ],
+)
+def test_a_claims_version_is_its_plugins(sidecar, plugin, shown):
+    answer = merged(None if sidecar is None else SAVED | sidecar, {"data": SAVED | plugin})
+    one = Pod(pod(PLAIN if sidecar is None else INJECTED))
+    found = Coverage([one], [], [], whole_cluster=False).describe(one, answer, ())
+    assert shown in kubernetes._listed(found)
+
+
+def shown_version(cluster, capsys):
+    kubernetes.status(cluster, None, as_json=False, check=False)
+    titles, row = capsys.readouterr().out.splitlines()
+    return row[titles.index("VERSION") : titles.index("NOTE")].strip()

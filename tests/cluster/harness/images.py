@@ -4,11 +4,13 @@ import hashlib
 import os
 import shlex
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from tests.cluster.harness import layout
-from tests.cluster.harness.layout import CONDA, DEBIAN, HOME, IMAGES, ROOT, run
+from tests.cluster.harness.layout import CONDA, DEBIAN, HOME, IMAGES, RELEASES, ROOT, run
 from tests.cluster.harness.programs import made_once, script
+from tests.support import releases
 
 HERE = Path(__file__).parent
 STORAGE = HOME / "buildah"
@@ -37,6 +39,12 @@ def build():
     listed = run("git", "ls-files", "-co", "--exclude-standard", ":!tests", ":!docs", cwd=ROOT)
     sources = [ROOT / name for name in listed.splitlines()]
     made_once(IMAGES / "ridealong", _digest(filter(Path.is_file, sources)), _ridealong)
+    for commit in filter(releases.is_in_history, releases.ALL):
+        made_once(RELEASES / commit, BASE_PACKAGES, partial(_release, commit))
+
+
+def of_release(commit):
+    return f"localhost/ridealong:{commit}"
 
 
 def archives():
@@ -67,9 +75,9 @@ def _from_folder(folder, image, *settings):
     run("buildah", "commit", "--rm", POLICY, container, image)
 
 
-def _export(image, name):
-    (IMAGES / name).mkdir(parents=True)
-    run("buildah", "push", POLICY, image, f"docker-archive:{IMAGES / name}/image.tar:{image}")
+def _export(image, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    run("buildah", "push", POLICY, image, f"docker-archive:{folder}/image.tar:{image}")
 
 
 def _base():
@@ -89,17 +97,27 @@ def _pause():
     with tempfile.TemporaryDirectory() as folder:
         run("gcc", "-Os", "-static", "-o", f"{folder}/pause", HERE / "pause.c")
         _from_folder(folder, layout.PAUSE_IMAGE, '--entrypoint=["/pause"]', "--user=65535:65535")
-    _export(layout.PAUSE_IMAGE, "pause")
+    _export(layout.PAUSE_IMAGE, IMAGES / "pause")
 
 
 def _apps():
     recipe = ("--file", HERE / "apps.Dockerfile", "--build-arg", f"BASE={BASE}")
     run("buildah", "build", *BUILD_FLAGS, *recipe, "--tag", layout.APPS_IMAGE, HERE)
-    _export(layout.APPS_IMAGE, "apps")
+    _export(layout.APPS_IMAGE, IMAGES / "apps")
 
 
 def _ridealong():
+    _make_image(ROOT, layout.RIDEALONG_IMAGE, IMAGES / "ridealong")
+
+
+def _release(commit):
+    """It is kept out of IMAGES, since only the test of upgrades loads it into the nodes."""
+    source = releases.unpack(commit, RELEASES / commit / "source")
+    _make_image(source, of_release(commit), RELEASES / commit)
+
+
+def _make_image(source, image, folder):
     """The image that users get, by the command that they run."""
     settings = ("BUILDER=buildah", f"BASE={BASE}", f"ARGS={shlex.join(BUILD_FLAGS)}")
-    run("make", "image", f"IMAGE={layout.RIDEALONG_IMAGE}", *settings, cwd=ROOT)
-    _export(layout.RIDEALONG_IMAGE, "ridealong")
+    run("make", "image", f"IMAGE={image}", *settings, cwd=source)
+    _export(image, folder)
