@@ -42,7 +42,7 @@ class _Upload:
         return self._size
 
     def __iter__(self) -> Iterator[bytes]:
-        return common.pieces(self._body)
+        return common.outgoing(self._body)
 
 
 class AzureStore:

@@ -120,6 +120,11 @@ def pieces(body: IO[bytes]) -> Iterator[bytes]:
         yield piece
 
 
+def outgoing(body: IO[bytes]) -> Iterator[bytes]:
+    """The pieces to send, which come no faster than the body's upload limit, if it has one."""
+    return body.outgoing() if hasattr(body, "outgoing") else pieces(body)
+
+
 def size_and_md5(body: IO[bytes]) -> tuple[int, str]:
     """The size and checksum that let a store refuse a truncated or altered upload."""
     size, digest = 0, hashlib.md5(usedforsecurity=False)

@@ -163,7 +163,7 @@ class FileStore:
     def _staged(self, body: IO[bytes]) -> Iterator[Path]:
         with self._temporary() as (path, file):
             self._sweep(now=os.fstat(file.fileno()).st_mtime)
-            file.writelines(common.pieces(body))
+            file.writelines(common.outgoing(body))
             file.flush()
             os.fsync(file.fileno())
             yield path

@@ -54,7 +54,7 @@ class _Multipart:
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._head
-        yield from common.pieces(self._body)
+        yield from common.outgoing(self._body)
         yield self._tail
 
 

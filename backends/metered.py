@@ -11,6 +11,7 @@ from typing import IO
 from backends.errors import RidealongError
 from backends.pacing import pacer_of
 from backends.store import Download, Entry, Store, Versioned, copy_within, restic_variables
+from backends.throttle import throttle_of
 
 KINDS = ("get", "put", "swap", "list", "delete")
 
@@ -21,6 +22,7 @@ class MeteredStore:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.pacer = pacer_of(store)
+        self.throttle = throttle_of(store)
         self._lock = threading.Lock()
         self.requests = Counter(dict.fromkeys(KINDS, 0))
         self.failures = Counter(dict.fromkeys(KINDS, 0))

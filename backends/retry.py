@@ -10,6 +10,7 @@ from backends.clock import Clock
 from backends.errors import StoreUnavailable
 from backends.pacing import pacer_of
 from backends.store import Download, Entry, Store, Versioned, copy_within, restic_variables
+from backends.throttle import throttle_of
 
 T = TypeVar("T")
 
@@ -116,7 +117,11 @@ class PatientStore:
         )
 
     def put(self, key: str, body: IO[bytes]) -> None:
-        self._retry(lambda: self._store.put(key, body))
+        throttle = throttle_of(self._store)
+        if throttle.bytes_s and self.patience_s and not throttle.is_lifted:
+            with suppress(StoreUnavailable):  # this attempt's waits must not use up the patience
+                return self._store.put(key, body)
+        return self._retry(lambda: self._store.put(key, body))
 
     def copy(self, source: str, target: str) -> None:
         self._retry(lambda: copy_within(self._store, source, target))

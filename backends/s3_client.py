@@ -68,6 +68,7 @@ def new_client(store: str, credentials: Credentials, timeout_s: float) -> Any:
         if value:
             core.set_config_variable(name, value)
     s3_parsing.install(core)
+    core.register("before-send.s3.PutObject", _pace)
     _set_keys(core, credentials)
     try:
         # A client made without credentials would never look for them again.
@@ -79,6 +80,12 @@ def new_client(store: str, credentials: Credentials, timeout_s: float) -> Any:
             f"the AWS settings for store {store} are not valid; check AWS_REGION, and "
             "that AWS_ENDPOINT_URL, if set, looks like https://host:port"
         ) from error
+
+
+def _pace(request: Any, **_: object) -> None:
+    """botocore may read a body to sign it, so an upload limit applies only from here on."""
+    if hasattr(request.body, "outgoing"):
+        request.body = common.outgoing(request.body)
 
 
 def _set_keys(core: Any, credentials: Credentials) -> None:

@@ -22,8 +22,11 @@ class Sidecars:
         return map(Pod, self._api.items(path, **selectors))
 
     def flush(self, pod: Pod, timeout_s: float) -> Object:
-        """Flush and return the commit. This needs exec, as the sidecar's port is read-only."""
-        answer = self._run(pod, timeout_s, "flush", "--json", f"--timeout={timeout_s:.0f}s")
+        """Flush for a drain, and return the commit. It needs exec, as the port is read-only."""
+        flags = ["--json", f"--timeout={timeout_s:.0f}s"]
+        with suppress(RidealongError):  # an earlier release has no limit, and not this flag
+            flags += ["--unlimited"] if self.status(pod).get("upload_limit_bytes_s") else []
+        answer = self._run(pod, timeout_s, "flush", *flags)
         return answer.get("commit") or {}
 
     def status(self, pod: Pod) -> Object:

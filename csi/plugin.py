@@ -6,7 +6,7 @@ import os
 import resource
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +53,7 @@ class PluginConfig:
     taints: frozenset[str]
     listen: tuple[str, int] | None
     must_listen: bool
+    shared_variables: Mapping[str, str]  # settings that every volume gets
 
 
 def _controller_services(
@@ -112,7 +113,8 @@ class Plugin:
         with ExitStack() as stack:
             trace = Trace(instance_name(config.node_name, pool.path), config.trace_buffer_kib)
             stack.callback(trace.close)
-            host = Host(config.node_name, pool, self._stores, guard, trace, Groups(Clock()))
+            parts = pool, self._stores, guard, trace, Groups(Clock())
+            host = Host(config.node_name, *parts, config.shared_variables)
             node = Node(host, cluster.warn if cluster else lambda *_: None)
             node.load()
             if cluster:

@@ -27,6 +27,7 @@ def check_variables(variables: Mapping[str, str]) -> None:
     settings = Settings({}, _THE_REST | dict(variables))
     settings.config()
     settings.patience_s()
+    settings.throttle()
     settings.log_level()
     settings.seed()
     settings.schedule()

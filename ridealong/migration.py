@@ -175,6 +175,6 @@ def save_empty_dirs(settings: Settings, *, last: bool) -> None:
         for name, text in files.items():
             Path(folder, name).write_bytes(os.fsencode(text))
         os.environ.update(variables)  # some SDKs read it themselves
-        settings = Settings({}, os.environ)
+        settings = Settings({"upload_limit": "off"} if last else {}, os.environ)
         commit = save_once(settings.config(), settings.remote(), logs.progress, last=last)
     log.info("Saved as commit %s of %s.", commit.id, settings.name())

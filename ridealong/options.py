@@ -52,6 +52,7 @@ NODE = (
 )
 PROTECTION = (
     Option("window", "TIME", "The most that a crash may lose; 1s or more.", "30s"),
+    Option("upload_limit", "RATE", "The most to send a second, such as 10MB or 80Mbit.", "off"),
     Option("exclude", "PATTERNS", "gitignore patterns not to save, separated by commas."),
     Option("owner", "ID", "This incarnation, such as the pod's UID. Made once if not set."),
     Option("volume_id", "ID", "The CSI volume, which the plugin sets for a claim's restore."),
@@ -124,6 +125,7 @@ PLUGIN = (
     Option("pool_dir", "DIR", "The folder for this node's images. Required."),
     Option("pool_keep_free", "SHARE", "How much of the pool's disk no restore may use.", "15%"),
     Option("trace_buffer", "SIZE", "Of the trace of written blocks, for each CPU, or off.", "1Mi"),
+    Option("node_upload_limit", "RATE", "The most that all its volumes send a second.", "off"),
     Option("registry_dir", "DIR", "The kubelet's plugins_registry, to register there."),
     Option("guard_socket", "PATH", "Where the guard listens. If not set, the plugin starts one."),
     Option("controller_only", "BOOL", "Serve no node, and so need no privilege.", "false"),

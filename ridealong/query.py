@@ -14,7 +14,9 @@ from snapshots.progress import Advance
 _STORE_PATIENCE_S = 1.0  # when a sidecar has already answered
 
 
-def flush(settings: Settings, force: bool, timeout_s: float | None) -> CommitRef | None:
+def flush(
+    settings: Settings, force: bool, timeout_s: float | None, *, unlimited: bool
+) -> CommitRef | None:
     with ExitStack() as stack:
         advance: Advance | None = None
 
@@ -24,7 +26,14 @@ def flush(settings: Settings, force: bool, timeout_s: float | None) -> CommitRef
             advance(done)
 
         state_dir = settings.state_dir()
-        return ask_flush(state_dir, Clock(), force=force, timeout_s=timeout_s, on_progress=show)
+        return ask_flush(
+            state_dir,
+            Clock(),
+            force=force,
+            unlimited=unlimited,
+            timeout_s=timeout_s,
+            on_progress=show,
+        )
 
 
 def status(settings: Settings) -> Status:

@@ -60,6 +60,8 @@ def status_text(status: Status) -> str:
     if status.at_risk_s is not None and status.window_s:
         risk = f"{status.at_risk_s:.1f} s of writes" if status.at_risk_s else "nothing"
         rows.append(("At risk", f"{risk} (window {status.window_s:g} s)"))
+    if status.upload_limit_bytes_s:
+        rows.append(("Upload limit", f"{size(status.upload_limit_bytes_s)}/s"))
     if report := status.restore:
         rows.append(("Start", _start_text(report)))
     if status.cannot_pause:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 from backends.clock import Clock
 from backends.credentials import Credentials
 from backends.errors import BadSettings
+from backends.rate_limit import RateLimit
+from backends.throttle import Throttle, throttled
 from backends.url import StoreUrl, open_store, parse_store_url
 from ridealong import options, times, values
 from snapshots.config import Config
@@ -110,6 +112,14 @@ class Settings:
     def patience_s(self) -> float:
         return self._duration("store_timeout", 1)
 
+    def throttle(self) -> Throttle:
+        """A new one. A plugin shares the node's limit with its child processes through a file."""
+        limits = [RateLimit(own)] if (own := self.get("upload_limit", values.rate)) else []
+        if of_node := self.get("node_upload_limit", values.rate):
+            folder = Path(self.get("memory_dir", values.path))
+            limits.append(RateLimit(of_node, folder / f"ridealong-upload-turns-{os.geteuid()}"))
+        return Throttle(Clock(), limits)
+
     def credentials(self) -> Credentials:
         if not (given := self.optional("secret_dir", values.path)):
             return Credentials(self.environ, _SECRET_IN_A_POD if self.in_pod else None)
@@ -132,7 +142,7 @@ class Settings:
         patience_s = self.patience_s()
         patience_s = min(patience_s, most_patience_s or patience_s)
         store = open_store(url, max(2.0, patience_s / 2), self.credentials())
-        return Remote(store, layout, Clock(), patience_s, password)
+        return Remote(throttled(store, self.throttle()), layout, Clock(), patience_s, password)
 
     def other_remote(
         self, name: str, store: str | None, password: bytes, credentials: Credentials | None = None
@@ -140,6 +150,7 @@ class Settings:
         """Open another name. The store, the password and the credentials default to our own."""
         url, patience_s = _store_url(store) if store else self.store_url(), self.patience_s()
         opened = open_store(url, max(2.0, patience_s / 2), credentials or self.credentials())
+        opened = throttled(opened, self.throttle())
         return Remote(opened, Layout(_name(name)), Clock(), patience_s, password or self.password())
 
     def remote_at(self, text: str | None) -> tuple[Remote, str | datetime | None]:
@@ -231,6 +242,7 @@ class Settings:
     def checked_config(self) -> Config:
         """Return `config()`, after checking the other settings of `restore` and `sidecar` too."""
         config = self.config()
+        self.throttle()
         self.schedule()
         self.hooks()
         self.report_file()

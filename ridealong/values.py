@@ -17,6 +17,8 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _TERM = rf"({_NUMBER})\s*(ms|s|m|h|d|w)\s*"
 _LONGEST_S = 365 * 86400
+_RATE = rf"({_NUMBER}) ?([kmgt]i?)? ?(bytes?|bits?|b)?(ps| ?/ ?s(?:ec(?:ond)?)?)?"
+_SLOWEST, _FASTEST = 10_000, 100 * 10**9
 
 
 def duration(text: str, least_s: float = 0) -> float:
@@ -37,6 +39,27 @@ def size(text: str) -> int:
         raise BadSettings(f"{text!r} is not a size; write 500MB, 20GiB, or 5x for a multiple")
     unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     return min(int(float(match[1] or 0) * unit), 1 << 62)
+
+
+def rate(text: str) -> int | None:
+    """Bytes a second, or None for no limit."""
+    if text.lower() in ("off", "none", "unlimited", "0"):
+        return None
+    match = re.fullmatch(_RATE, text, re.ASCII | re.IGNORECASE) if len(text) <= 32 else None
+    if not match or len(match[1]) > 12:
+        raise BadSettings(f"{text[:40]!r} is not a rate; write 10MB, 10MiB/s, 80Mbit or off")
+    number, prefix, unit, per = (part or "" for part in match.groups())
+    in_bits = unit.lower().startswith("bit") or unit + per == "bps"
+    # Kubernetes reads 10M as bits and curl as bytes, and people write both as Mb.
+    if not in_bits and (unit in ("", "b") or unit + per == "BPS"):
+        raise BadSettings(
+            f"{text!r} could be bits or bytes; write MB for bytes a second or Mbit for bits, "
+            "as in 10MB or 80Mbit"
+        )
+    bytes_s = size(f"{number}{prefix}B") // (8 if in_bits else 1)
+    if not _SLOWEST <= bytes_s <= _FASTEST:
+        raise BadSettings(f"{text!r} is out of range; use 10kB to 100GB a second, or off")
+    return bytes_s
 
 
 def choice(*allowed: T) -> Callable[[str], T]:

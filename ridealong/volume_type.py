@@ -67,6 +67,18 @@ def _buffer_kib(text: str) -> int:
     return kib
 
 
+def _shared_variables(settings: Settings) -> dict[str, str]:
+    if not (bytes_s := settings.get("node_upload_limit", values.rate)):
+        return {}
+    folder = settings.get("memory_dir", values.path)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise BadSettings(
+            f"RIDEALONG_NODE_UPLOAD_LIMIT needs to write in RIDEALONG_MEMORY_DIR ({folder}). "
+            "Mount a tmpfs there."
+        )
+    return {"RIDEALONG_NODE_UPLOAD_LIMIT": f"{bytes_s}B", "RIDEALONG_MEMORY_DIR": folder}
+
+
 def run(settings: Settings, kubeconfig: str | None, context: str | None) -> None:
     linux.keep_heap_small()
     # Children are only ever exec'd, and gRPC's own lines would break the JSON log.
@@ -91,6 +103,7 @@ def run(settings: Settings, kubeconfig: str | None, context: str | None) -> None
         taints=taints(settings),
         listen=settings.listen(),
         must_listen=bool(settings.given("listen")),
+        shared_variables=_shared_variables(settings),
     )
     plugin = Plugin(config, opened, api)
     sys.setswitchinterval(0.001)  # a frozen app must not wait long for another volume's thread

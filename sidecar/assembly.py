@@ -156,7 +156,9 @@ def assemble(
         pins=pins,
     )
     loop = SaveLoop(clock, wake, saver, ownership, flushes, attempts, app)
-    flush_file = FlushFile(config.flush_file, flushes.ask) if config.flush_file else None
+    flush_file = None
+    if config.flush_file:  # which announces a drain
+        flush_file = FlushFile(config.flush_file, lambda: store.throttle.lift_until(flushes.ask()))
 
     # Reporting.
     report = StatusReport(

@@ -33,7 +33,7 @@ class Controlled(Protocol):
     @property
     def saving(self) -> tuple[int, int] | None: ...
 
-    def flush(self, force: bool) -> Future[CommitRef | None]: ...
+    def flush(self, force: bool, *, unlimited: bool) -> Future[CommitRef | None]: ...
 
     def status(self) -> Status: ...
 
@@ -41,6 +41,7 @@ class Controlled(Protocol):
 class _Request(Struct):
     do: Literal["flush", "status"]
     force: bool = False
+    unlimited: bool = False
 
 
 class _Reply(Struct):
@@ -81,7 +82,7 @@ class _ControlHandler(socketserver.StreamRequestHandler):
         if request.do == "status":
             yield _Reply(status=controlled.status())
             return
-        flush = controlled.flush(request.force)
+        flush = controlled.flush(request.force, unlimited=request.unlimited)
         while not wait([flush], 0.5).done:
             yield _Reply(final=False, saving=controlled.saving)
         try:
@@ -131,13 +132,14 @@ def ask_flush(
     *,
     force: bool,
     timeout_s: float | None,
+    unlimited: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> CommitRef | None:
     started = clock.monotonic()
     silence_s = min(_FLUSH_SILENCE_S, max(1.0, timeout_s or _FLUSH_SILENCE_S))
     while True:
         try:
-            for reply in _ask(state_dir, _Request("flush", force), silence_s):
+            for reply in _ask(state_dir, _Request("flush", force, unlimited), silence_s):
                 if reply.error:
                     error = RidealongError(reply.error[1])
                     error.exit_code = reply.error[0]

@@ -85,6 +85,12 @@ class Metrics(Collector):
         free = {name: disk.f_bavail * disk.f_frsize for name, disk in disks.items()}
         yield _labelled("volume_free_bytes", "Room left on its disk.", "volume", free)
         yield from store_metrics(self._store)
+        waited_s = self._store.throttle.waited_s
+        yield CounterMetricFamily(
+            "ridealong_upload_throttled_seconds",
+            "Waits for the upload limit.",
+            waited_s,
+        )
 
 
 def of_status(status: Status) -> Iterator[Metric]:
@@ -110,6 +116,7 @@ def _labelled(name: str, meaning: str, label: str, values: Mapping[str, float]) 
 def _gauges(status: Status) -> Iterator[tuple[str, str, float | datetime | None]]:
     yield "unsaved_age_seconds", "Age of the oldest unsaved write; 0 if none.", status.at_risk_s
     yield "window_seconds", "The loss window.", status.window_s
+    yield "upload_limit_bytes_per_second", "The upload limit.", status.upload_limit_bytes_s
     newest = status.commit.time if status.commit else None
     yield "last_commit_timestamp_seconds", "When the newest commit was taken.", newest
     yield "history_commits", "Commits in the history.", status.history_commits

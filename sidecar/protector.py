@@ -1,9 +1,12 @@
 """The protection of one set of volumes, from the sidecar's start to its last save."""
 
 import logging
+import threading
 from collections.abc import Callable, Hashable, Set
 from concurrent.futures import Future
+from typing import Any
 
+from backends.throttle import throttle_of
 from sidecar.assembly import assemble
 from sidecar.groups import Groups, Member
 from sidecar.hooks import HookSettings
@@ -45,6 +48,8 @@ class Protector:
         self._state = state
         self._config = config
         self._rounds: Rounds | None = None
+        self._throttle = throttle_of(remote.store)
+        self._finished: Future[None] = Future()
         self._parts = assemble(
             config, remote, state, progress, upkeep, hooks, app, stop_app, device
         )
@@ -81,6 +86,7 @@ class Protector:
             parts.checkpoints.finish()
         finally:
             parts.saver.retire(lingers=False)
+            self._finished.set_result(None)
             parts.flushes.close()
             parts.ended.set()
             self.let_the_app_go()
@@ -89,20 +95,34 @@ class Protector:
             parts.checkpoints.stop()
             parts.engine.close()
 
-    def flush(self, force: bool = False, afresh: bool = False) -> Future[CommitRef | None]:
+    def flush(
+        self, force: bool = False, afresh: bool = False, *, unlimited: bool = False
+    ) -> Future[CommitRef | None]:
         """Ask for a save.
 
         `force` saves even an emptied or replaced volume. `afresh` sends every file again.
+        `unlimited` lifts the upload limit until the answer.
         """
         reason = Reason.FORCE if force else Reason.FLUSH
-        return self._parts.flushes.ask(reason | Reason.REPAIR if afresh else reason)
+        done = self._parts.flushes.ask(reason | Reason.REPAIR if afresh else reason)
+        if unlimited:
+            self._lift_limits_until(done)
+        return done
+
+    def _lift_limits_until(self, done: Future[Any]) -> None:
+        """The whole group's, since our save waits for the uploads of each member."""
+        self._throttle.lift_until(done)
+        for member in self._rounds.groups.of(self._rounds.own).members if self._rounds else ():
+            throttle_of(member.saver.ownership.remote.store).lift_until(done)
 
     def expect_stop(self) -> None:
         """Make a checkpoint now, so that the last one is small."""
         self._parts.engine.checkpoint_soon()
 
     def stop(self) -> None:
-        self.announce_stop()
+        self._throttle.lift()
+        self._lift_limits_until(self._finished)
+        self._log_backlog()
         self.let_the_app_go()
         self._parts.maintenance.stop()
         self._parts.loop.stop()
@@ -115,6 +135,14 @@ class Protector:
         self.stop()
 
     def announce_stop(self) -> None:
+        """The app was told to stop. It may only reload, so the upload limit comes back."""
+        over = self._throttle.lift_until(Future[None]())
+        timer = threading.Timer(self._config.stop_timeout_s, over.set_result, [None])
+        timer.daemon = True
+        timer.start()
+        self._log_backlog()
+
+    def _log_backlog(self) -> None:
         """Log what is left to send, since whoever asked for the stop may not wait for it."""
         if backlog := self._parts.progress.backlog():
             log.info("Asked to stop. %s What was written since follows in a last save.", backlog)

@@ -59,6 +59,7 @@ class Status(Struct, frozen=True, kw_only=True):
     requested_flush: RequestedFlush | None = None
     mirrored_at: Time | None = None
     version: str | None = None  # of the sidecar or the plugin that answers
+    upload_limit_bytes_s: int | None = None
 
 
 class NameStatus(Struct, frozen=True):

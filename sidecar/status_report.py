@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from backends.throttle import throttle_of
 from sidecar.app_control import AppControl
 from sidecar.attempts import Attempts
 from sidecar.checks import ChangeChecks
@@ -89,4 +90,5 @@ class StatusReport:
             reported_by=self.state.record.owner,
             requested_flush=self.flush_file.last if self.flush_file else None,
             version=version(),
+            upload_limit_bytes_s=throttle_of(remote.store).bytes_s,
         )

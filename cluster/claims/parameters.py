@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Protocol
 
 from backends.errors import BadSettings
+from backends.throttle import Throttle
 from cluster.claims import standbys
 from cluster.claims.modes import BLOCK, MODE, is_block
 from cluster.claims.names import VOLUME
@@ -21,7 +22,10 @@ from snapshots.repository.layout import check_name
 Context = Mapping[str, str]
 
 # These are the sidecar's settings of the same names.
-SETTINGS = ("window", "lease-ttl", "keep", "exclude", "allow-empty", "consistency", "max-pause")
+SETTINGS = (
+    *("window", "lease-ttl", "keep", "exclude", "allow-empty", "consistency", "max-pause"),
+    "upload-limit",
+)
 _SWITCHES = {"reserve": False, "local-sync": True, "reschedule": False}
 STANDBY = "standby"  # only the controller uses it, and reads a claim's afresh
 STANDBY_IN_CONTEXT = PREFIX + STANDBY  # a key that earlier plugins pass over
@@ -41,6 +45,8 @@ class VolumeSettings(Protocol):
     def remote(self) -> Remote: ...
 
     def schedule(self) -> Schedule: ...
+
+    def throttle(self) -> Throttle: ...
 
 
 @dataclass(frozen=True)

@@ -56,4 +56,6 @@ class Stores:
         return secret is not None or "RIDEALONG_STORE" in self.secrets.variables(None)
 
     def _open(self, given: frozenset[tuple[str, str]]) -> Remote:
-        return self.parsers.settings(dict(given) | {"RIDEALONG_NAME": "any"}).remote()
+        # Each volume adds an upload limit of its own, which its last save can lift.
+        shared = {"RIDEALONG_NAME": "any", "RIDEALONG_UPLOAD_LIMIT": "off"}
+        return self.parsers.settings(dict(given) | shared).remote()

@@ -98,6 +98,7 @@ def _settings(spec: Object) -> dict[str, str]:
         "volumes": ",".join(spec["volumes"]),
         "secret": spec["secret"],
         "window": spec.get("window"),
+        "upload-limit": spec.get("uploadLimit"),
         "keep": ",".join(f"{key}={value}" for key, value in spec.get("retention", {}).items()),
     }
     both = [*spec.get("settings", {}).items(), *own.items()]

@@ -71,7 +71,9 @@ def sidecar(settings: ContainerSettings) -> Object:
         container["env"] += _values(RIDEALONG_STOP_TIMEOUT=f"{settings.grace_s}s")
     # This flush runs while the app is still stopping, which leaves little for the last save.
     # SIGTERM waits for the flush, so the flush may not use the whole grace period.
-    early = ["ridealong", "flush", "--timeout", f"{max(1, settings.grace_s // 2)}s"]
+    # An earlier image knows neither `upload-limit` nor `--unlimited`.
+    hurry = ["--unlimited"] if "upload-limit" in settings.request else []
+    early = ["ridealong", "flush", *hurry, "--timeout", f"{max(1, settings.grace_s // 2)}s"]
     return container | {
         "restartPolicy": "Always",
         "ports": [{"name": PORT_NAME, "containerPort": port(settings.request)}],

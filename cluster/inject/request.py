@@ -41,6 +41,7 @@ SETTINGS = (
         "seed-at",
         "seed-store",
         "engine",
+        "upload-limit",
         "checkpoint-interval",
         "max-pause",
         "long-pause",

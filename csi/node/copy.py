@@ -1,17 +1,18 @@
 """This node's copy of a volume: restoring it, protecting it, and putting it away with no loss.
 
-Only the volume's current operation may call these methods, but for `halt`.
+Only the volume's current operation may call these methods, but for `halt` and `hurry`.
 """
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backends.clock import Clock
 from backends.errors import OUT_OF_REACH, DiskFull, RidealongError, StoreUnavailable
+from backends.throttle import Throttle, throttled
 from cluster.claims import sources
 from cluster.claims.modes import is_block
 from cluster.claims.parameters import Context, is_on, volume_name
@@ -53,6 +54,7 @@ class Host:
     guard: GuardClient
     trace: Trace
     groups: Groups
+    variables: Mapping[str, str]
 
 
 class Copy:
@@ -76,6 +78,7 @@ class Copy:
         self.protection: Protection | None = None
         self.follower: Follower | None = None
         self._promise = ExitStack()  # of room for the follower
+        self._rescue_throttle: Throttle | None = None
 
     @property
     def is_protected(self) -> bool:
@@ -94,6 +97,7 @@ class Copy:
         remote, variables = self._host.stores.open(context)
         return remote, {
             **variables,
+            **self._host.variables,
             **({"RIDEALONG_EXCLUDE": ""} if is_block(context) else {}),  # a class may serve both
             "RIDEALONG_VOLUMES": f"{volume_name(context)}={self._data(context)}",
             "RIDEALONG_STATE_DIR": str(self._folder / "state"),
@@ -142,10 +146,16 @@ class Copy:
         if self.protection:
             self.protection.protector.stop()
 
+    def hurry(self) -> None:
+        """A stop has begun, and would have to wait for any rescue that is under way."""
+        if self._rescue_throttle:
+            self._rescue_throttle.lift()
+
     def protect(self) -> None:
         remote, variables = self.open(self._file.record.context)
         settings = self._host.stores.parsers.settings(variables)
         self._freezes = settings.config().consistency != "off"
+        remote = replace(remote, store=throttled(remote.store, settings.throttle()))
         self.protection = Protection(settings, remote, self.mount(), lambda: self.halt("fenced"))
         self.protection.start(self._host.groups, lambda: self.links)
 
@@ -240,11 +250,12 @@ class Copy:
         self._file.update(context=dict(context), used_at=time.time())
         self.capacity.provide(context, size, self.unmount)
 
-    def put_away(self, *, hurried: bool = False) -> None:
+    def put_away(self, *, hurried: bool = False, awaited: bool = False) -> None:
         """Save or rescue what the copy holds, release the lease, and unmount.
 
         If this raises, the copy keeps its unsaved work, and may still be protected. A `hurried`
         call leaves a saved copy mounted, so that no pod waits for the trim and the unmount.
+        A last save always ignores the upload limit, and a rescue does if a stop has `awaited` it.
         """
         self._stop_following()
         if not self._folder.exists():  # someone gave it up by hand
@@ -256,7 +267,7 @@ class Copy:
             self.trim()
         self.unmount()
         if self._file.record.unsaved:
-            self._rescue()
+            self._rescue(unlimited=awaited)
         if self._file.record.fault:
             self.image.await_detached()
             if self._file.record.fault == "failed":
@@ -275,7 +286,7 @@ class Copy:
                 return known.clean
         assert self.protection
         if record.unsaved and not record.fault:
-            error = self.protection.protector.flush().exception()
+            error = self.protection.protector.flush(unlimited=True).exception()
             if isinstance(error, OUT_OF_REACH):
                 raise error
         protection, clean = self.protection, self.protection.stop()
@@ -304,13 +315,17 @@ class Copy:
         return True
 
     @contextmanager
-    def _engine_setup(self) -> Iterator[EngineSetup]:
+    def _engine_setup(self, *, unlimited: bool = False) -> Iterator[EngineSetup]:
         remote, variables = self.open(self._file.record.context)
-        config, filesystem = self._host.stores.parsers.settings(variables).config(), self.mount()
+        settings = self._host.stores.parsers.settings(variables)
+        if not unlimited:
+            self._rescue_throttle = settings.throttle()
+            remote = replace(remote, store=throttled(remote.store, self._rescue_throttle))
+        config, filesystem = settings.config(), self.mount()
         with StateFolder(config.state_dir, remote.clock) as state:
             yield EngineSetup(config.saving, remote, state, no_progress, device=filesystem)
 
-    def _rescue(self) -> None:
+    def _rescue(self, *, unlimited: bool) -> None:
         if not self.image.file.exists():
             log.error("The image is gone from the pool, with whatever it had not saved.")
             self._file.update(unsaved=False)
@@ -322,7 +337,7 @@ class Copy:
         if pool.free < _ROOM_TO_RECOVER:
             raise DiskFull("The node's disk is too full to rescue the volume. Free some space.")
         try:
-            with self._engine_setup() as setup:
+            with self._engine_setup(unlimited=unlimited) as setup:
                 rescue(setup)
         except (FileError, UnknownData) as error:
             self.unmount()

@@ -206,6 +206,7 @@ class Node:
         self.is_stopping, volumes = True, self.volumes()
         for volume in volumes:
             volume.copy.restorer.cancel()
+            volume.copy.hurry()
 
         def hand_over(volume: NodeVolume) -> None:
             volume.operations.run("stop", volume.hand_over, lambda: True)

@@ -92,7 +92,7 @@ class Protection:
         self._thread.join()
 
     def answer(self, request: str | None) -> None:
-        """Flush once for each new request, and again while that fails. This does not wait."""
+        """Flush once for each new notice of a drain, and again while that fails. Never waits."""
         last = self.requested_flush
         if request is None:
             self.requested_flush = None
@@ -106,5 +106,5 @@ class Protection:
                 if not last:
                     self.protector.expect_stop()
 
-            self._flush = flush = self.protector.flush()
+            self._flush = flush = self.protector.flush(unlimited=True)
             flush.add_done_callback(note)

@@ -195,7 +195,8 @@ class NodeVolume:
         unmount_target(path, is_known=path in self.record.targets)
         self._forget_unmounted()
         if not self.record.targets and (self.record.unsaved or self.publishing == path):
-            self._put_away(hurried=True)  # the next pod waits for this call, but not for unstage
+            # The next pod waits for this call, but not for unstage.
+            self._put_away(hurried=True, awaited=True)
         remove_target(path)
 
     def unstage(self, path: str) -> None:
@@ -204,15 +205,15 @@ class NodeVolume:
         self._forget_unmounted()
         if self.record.targets:
             raise OutOfOrder("The volume is still published.")
-        self._put_away()
+        self._put_away(awaited=True)
         if self.record.staged:
             self._file.update(staged=None)
 
-    def _put_away(self, *, hurried: bool = False) -> None:
+    def _put_away(self, *, hurried: bool = False, awaited: bool = False) -> None:
         """A drain waits while this fails. It need not wait for a disk that cannot be read."""
         try:
             with self._noting_failure(), self.staying_staged():
-                self.copy.put_away(hurried=hurried)
+                self.copy.put_away(hurried=hurried, awaited=awaited)
         except RidealongError as error:
             if not self.record.unsaved:
                 return
@@ -283,7 +284,7 @@ class NodeVolume:
     def hand_over(self) -> None:
         """The plugin is stopping. A published volume keeps its lease, for the next plugin."""
         if not self.record.targets:
-            self.copy.put_away()
+            self.copy.put_away(awaited=True)
         elif (protection := self.copy.protection) and protection.runs:
             protection.hand_over()
             if protection.error:

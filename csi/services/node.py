@@ -80,6 +80,7 @@ class NodeService:
         if volume := self._node.find(id_):
             if volume.is_starting and volume.publishing == path:
                 volume.copy.restorer.cancel()
+            volume.copy.hurry()
             self._run(volume, ("unpublish", path), partial(volume.unpublish, path), waits)
         else:
             unmount_target(path)
@@ -90,6 +91,7 @@ class NodeService:
         path = requests.path(request, "staging_target_path")
         if volume := self._node.find(id_):
             volume.copy.restorer.cancel()
+            volume.copy.hurry()
             self._run(volume, ("unstage", path), partial(volume.unstage, path), waits)
 
     def node_expand_volume(self, request: Any, waits: Waits) -> Reply:

@@ -31,6 +31,7 @@ mirrors: []
 #   prefix: ""  # of the names, such as a namespace
 #   schedule: "@hourly"
 #   keepFor: 30d
+#   uploadLimit: 10MB  # a second; none if not given
 #   serviceAccountName: ""  # one of yours, for a workload identity
 #   podLabels: {}
 #   podAnnotations: {}
@@ -50,6 +51,7 @@ csi:
   kubeletDir: /var/lib/kubelet
   poolDir: /var/lib/ridealong  # on each node, on its fastest disk
   poolKeepFree: 15%  # the kubelet evicts pods when less than 10% or 15% is free
+  uploadLimit: ""  # for all the claims of each node together, such as 20MB or 160Mbit (a second)
   resources:  # of the plugin. A limit must allow for every volume of the fullest node.
     requests: {cpu: 100m, memory: 256Mi}
   nodeSelector: {kubernetes.io/os: linux}

@@ -96,6 +96,9 @@ def flush(
     force: Annotated[
         bool, typer.Option("--force", help="Save even a volume that was emptied or replaced.")
     ] = False,
+    unlimited: Annotated[
+        bool, typer.Option("--unlimited", help="Ignore the upload limit, as a last save does.")
+    ] = False,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop waiting after this long.")
     ] = None,
@@ -108,7 +111,8 @@ def flush(
     """
     from ridealong import query
 
-    commit = query.flush(settings, force, values.duration(timeout) if timeout else None)
+    timeout_s = values.duration(timeout) if timeout else None
+    commit = query.flush(settings, force, timeout_s, unlimited=unlimited)
     if as_json:
         print(render.as_json({"commit": commit}))
     elif commit:

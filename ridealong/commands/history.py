@@ -143,7 +143,7 @@ def pin(
         )
 
 
-@command(*STORE, forwards=True)
+@command(*STORE, options.ALL["upload_limit"], forwards=True)
 def clone(
     settings: Settings,
     new_name: Annotated[str, typer.Argument(metavar="NEW_NAME", help="It must have no history.")],
@@ -232,7 +232,7 @@ def rotate_password(
     print("Both passwords work." if keep_old else "Only the new password works. Keep a copy of it.")
 
 
-@command(*STORE, *NODE, options.ALL["keep"], forwards=True)
+@command(*STORE, *NODE, options.ALL["keep"], options.ALL["upload_limit"], forwards=True)
 def gc(
     settings: Settings,
     dry_run: Annotated[

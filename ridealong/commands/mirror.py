@@ -13,7 +13,7 @@ AsOf = Annotated[
 ]
 
 
-@command(*options.STORE, options.ALL["listen"], container_main=True)
+@command(*options.STORE, options.ALL["listen"], options.ALL["upload_limit"], container_main=True)
 def mirror(
     settings: Settings,
     to_store: Annotated[str, typer.Option(metavar="URL", help="The store of the copy.")],

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from backends.errors import DiskFull, RidealongError
+from backends.throttle import throttle_of
 from snapshots.errors import Damaged, ResticFailed
 from snapshots.repository.gateway import Gateway
 from snapshots.repository.staging import StagedRepository
@@ -115,6 +116,9 @@ class Session:
             "TMPDIR": self.gateway.folder,
         }
         command = [self.restic.binary, "--json", *args]
+        if throttle_of(self.gateway.transaction.remote.store).bytes_s:
+            # restic would send a pack again while the gateway is still passing it on.
+            command.insert(1, "--stuck-request-timeout=720h")
         with subprocess.Popen(
             # An orphaned restic could write into the next restore.
             dying_with_parent(command, niceness=10 if self.restic.nice else 0),
@@ -147,6 +151,7 @@ class Session:
         clock = self.gateway.transaction.remote.clock
         outcome = ResticResult()
         done: object = None
+        throttle = throttle_of(self.gateway.transaction.remote.store)
         mark, marked_at = None, clock.monotonic()
         for lines in _output(child):
             for message in filter(None, (_parse(line, outcome) for line in lines)):
@@ -155,7 +160,7 @@ class Session:
             if self.gateway.failure:
                 raise self.gateway.failure
             self.check()
-            if mark != (now := (done, self.gateway.traffic)):
+            if mark != (now := (done, self.gateway.traffic, throttle.waited_s)):
                 mark, marked_at = now, clock.monotonic()
             elif clock.monotonic() - marked_at > self.restic.stall_s:
                 raise ResticFailed(

@@ -72,6 +72,10 @@ spec:
                   pattern: &duration '^([0-9]{1,6}[hms])+$'
                   x-kubernetes-validations:
                     - {rule: duration(self) >= duration('1s'), message: the window is 1s or more}
+                uploadLimit:
+                  description: The most that each pod sends a second, such as 10MB or 80Mbit. A last save ignores it.
+                  type: string
+                  maxLength: 32
                 retention:
                   description: What is not given keeps its default.
                   type: object

@@ -77,6 +77,9 @@ spec:
             - {name: RIDEALONG_DRAIN_TAINTS, value: {{ join "," .Values.drainTaints | quote }}}
             - {name: RIDEALONG_LISTEN, value: ":9477"}
             - {name: RIDEALONG_LOG_LEVEL, value: {{ quote .Values.logLevel }}}
+            {{- with $csi.uploadLimit }}
+            - {name: RIDEALONG_NODE_UPLOAD_LIMIT, value: {{ quote . }}}
+            {{- end }}
             {{- range $csi.env }}
             - {{ toJson . }}
             {{- end }}

@@ -38,6 +38,9 @@ spec:
             - {{ printf "--schedule=%s" (default "@hourly" .schedule) | quote }}
             - {{ printf "--keep-for=%s" (default "30d" .keepFor) | quote }}
             - {{ printf "--log-level=%s" $.Values.logLevel | quote }}
+            {{- with .uploadLimit }}
+            - {{ printf "--upload-limit=%s" . | quote }}
+            {{- end }}
             - --
             - {{ default "" .prefix | replace "$" "$$" | quote }}
           envFrom:
