@@ -6,7 +6,18 @@ import signal
 from pathlib import Path
 from statistics import mean
 
-from benchmarks import churn, difference, history, load, paced, pauses, speed, start, strain
+from benchmarks import (
+    churn,
+    difference,
+    history,
+    load,
+    paced,
+    pauses,
+    speed,
+    start,
+    strain,
+    upload_limit,
+)
 from benchmarks.chart import draw
 from benchmarks.tables import heading, row
 from tests.conftest import pytest_configure as keep_off_real_accounts
@@ -183,6 +194,13 @@ def at_one_write_a_second():
         row(name, f"{start_s:.1f} s", len(waits), *at_risk, sum(s > 2 for s in waits))
 
 
+def under_an_upload_limit():
+    heading("Engine", "Limit", "Achieved", "Busiest second")
+    for engine, bytes_s in (("native", 10**6), ("native", 10**7), ("restic", 10**7)):
+        rates = (bytes_s, *upload_limit.measure(engine, bytes_s))
+        row(engine, *(f"{rate / 1e6:.2f} MB/s" for rate in rates))
+
+
 def volume_type():
     from benchmarks import claims  # needs root
 
@@ -242,6 +260,7 @@ PARTS = {
     "pauses": cost_to_apps,
     "strain": under_strain,
     "paced": at_one_write_a_second,
+    "limit": under_an_upload_limit,
     "scale": at_scale,
     "history": whole_history,
     "claims": volume_type,

@@ -153,6 +153,7 @@ def test_the_controller_and_sidecars_from_the_first_release(no_chart, space, tmp
             "the new controller to count the old pod",
         )
 
+        chart.adopt(space, chart.policy("adopted", window="2s", uploadLimit="1MB"))  # a new field
         space.kubectl("rollout", "restart", "statefulset/adopted")
         space.protect(old, "--keep", "recent-size=0")
         for each in (adopted, injected):
@@ -161,6 +162,8 @@ def test_the_controller_and_sidecars_from_the_first_release(no_chart, space, tmp
             each.runs_on_and_is_saved()
             assert each.pod.status()["version"] == NEW
             assert build_info(each.pod, 9477) == [("sidecar", NEW)]
+
+        assert adopted.pod.status()["upload_limit_bytes_s"] == 10**6
 
         # With no archive, the history is still one that the first release reads.
         space.kubectl("apply", "-f", "-", input=old)

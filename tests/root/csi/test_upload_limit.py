@@ -67,9 +67,9 @@ def test_a_rescue_keeps_to_the_limit_until_an_unpublish_waits_for_it(limited):
 def test_the_claims_of_a_node_and_their_restores_share_its_limit(limited):
     node = limited("100kB")
     volumes = [node.create(name) for name in ("one", "two")]
-    for volume in volumes:
-        (node.up(volume) / "file").write_bytes(os.urandom(200_000))
-    began = time.monotonic()
+    folders, began = [node.up(volume) for volume in volumes], time.monotonic()
+    for folder in folders:
+        (folder / "file").write_bytes(os.urandom(200_000))
     flushes = [node.outside(v).start("flush", state_dir=node.folder(v) / "state") for v in volumes]
     for flush in flushes:
         flush.wait()
