@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from backends.clock import Clock
 from backends.metered import MeteredStore
+from backends.throttle import throttle_of
 from snapshots.progress import Advance, Progress, duration, size
 
 _LINK_SHARE = 0.6  # the link is the limit if uploads take this share of a save's time
@@ -19,6 +20,7 @@ class SaveProgress:
     ) -> None:
         self._clock = clock
         self._store = store
+        self._throttle = throttle_of(store)
         self._progress = progress
         self._resting = resting
         self._save: tuple[float, float] | None = None  # when it began, and the store's `sending_s`
@@ -32,7 +34,7 @@ class SaveProgress:
     @contextmanager
     def saving(self) -> Iterator[None]:
         self._failures = self._store.failures.total()
-        self._waited_s = self._store.throttle.waited_s
+        self._waited_s = self._throttle.waited_s
         self._save = self._clock.monotonic(), self._store.sending_s
         try:
             yield
@@ -65,7 +67,7 @@ class SaveProgress:
         if (save := self._save) is None:
             return self._was_throttled
         took_s = self._clock.monotonic() - save[0]
-        waits = self._store.throttle.waited_s - self._waited_s > _THROTTLED_SHARE * took_s
+        waits = self._throttle.waited_s - self._waited_s > _THROTTLED_SHARE * took_s
         return waits or (took_s <= 1 and self._was_throttled)
 
     def limit(self) -> str:
@@ -73,7 +75,7 @@ class SaveProgress:
             return "the store, whose requests fail"
         if self._save is None and self._resting():
             return "the pause, which is long and so must be rare"
-        throttle = self._store.throttle
+        throttle = self._throttle
         if throttle.bytes_s and not throttle.is_lifted and self._is_throttled():
             return f"the upload limit of {size(throttle.bytes_s)}/s"
         if self._share() >= _LINK_SHARE:
@@ -93,7 +95,7 @@ class SaveProgress:
         done, total = self.step or (0, 0)
         if not (left := total - done + self._store.bytes_in_flight):
             return "A save is under way, with little left to send."
-        if self._store.throttle.waited_s > self._waited_s:  # so the rate so far says nothing
+        if self._throttle.waited_s > self._waited_s:  # so the rate so far says nothing
             return f"A save is under way, with up to {size(left)} left to send, now at full speed."
         rates = [self._link_rate(), done / max(1e-3, self._clock.monotonic() - self._step_began)]
         rate = min(filter(None, rates), default=0)
