@@ -49,6 +49,8 @@ def status_text(status: Status) -> str:
     rows.append(("State", state))
     if status.owner:
         rows.append(("Owner", f"{status.owner} (epoch {status.epoch}, lease {status.lease})"))
+    if status.version:
+        rows.append(("Version", status.version))
     if commit := status.commit:
         rows.append(("Newest commit", commit_text(commit)))
     if status.mirrored_at:
@@ -58,6 +60,8 @@ def status_text(status: Status) -> str:
     if status.at_risk_s is not None and status.window_s:
         risk = f"{status.at_risk_s:.1f} s of writes" if status.at_risk_s else "nothing"
         rows.append(("At risk", f"{risk} (window {status.window_s:g} s)"))
+    if status.upload_limit_bytes_s:
+        rows.append(("Upload limit", f"{size(status.upload_limit_bytes_s)}/s"))
     if report := status.restore:
         rows.append(("Start", _start_text(report)))
     if status.cannot_pause:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from backends.throttle import throttle_of
 from sidecar.app_control import AppControl
 from sidecar.attempts import Attempts
 from sidecar.checks import ChangeChecks
@@ -15,6 +16,7 @@ from sidecar.ownership import Ownership
 from sidecar.save_progress import SaveProgress
 from sidecar.status import State, Status, from_head
 from sidecar.unsaved import UnsavedWrites
+from volumes.host.version import version
 from volumes.pausing.freezer import why_mappings_are_hidden
 from volumes.pausing.processes import ProcessFinder
 from volumes.state import StateFolder
@@ -87,4 +89,6 @@ class StatusReport:
             missed_changes=self.checks.missed_changes,
             reported_by=self.state.record.owner,
             requested_flush=self.flush_file.last if self.flush_file else None,
+            version=version(),
+            upload_limit_bytes_s=throttle_of(remote.store).bytes_s,
         )
