@@ -69,12 +69,20 @@ def _exit_code(status: Object) -> int:
 
 
 def connect(
-    kubeconfig: str | None, context: str | None, environ: Mapping[str, str], rights: str = _RIGHTS
+    kubeconfig: str | None,
+    context: str | None,
+    environ: Mapping[str, str],
+    rights: str = _RIGHTS,
+    *,
+    login_s: float | None = None,
 ) -> "Api":
-    """Open the API. `rights` is the advice to give when a request is denied."""
+    """Open the API. `rights` is the advice to give when a request is denied.
+
+    With `login_s`, a credential plugin gets only that long, and no terminal.
+    """
     try:
         cluster, user = load(kubeconfig, context, environ)
-        credentials = KubeCredentials(cluster, user, environ, Clock())
+        credentials = KubeCredentials(cluster, user, environ, Clock(), login_s)
         return Api(cluster.server, Transport(cluster, user, credentials), rights, user.namespace)
     except Exception as error:  # a bad file raises almost anything
         raise BadSettings(
@@ -89,7 +97,7 @@ class Api:
     ) -> None:
         self.namespace = namespace  # the context's
         self._rights = rights
-        self._server = server
+        self.server = server
         timeout = httpx2.Timeout(_TIMEOUT_S)
         self._http = httpx2.Client(base_url=server, timeout=timeout, transport=transport)
         # lightkube speaks the protocol of exec. It reads too little of a kubeconfig to log in.
@@ -205,7 +213,7 @@ class Api:
             response = getattr(error, "response", None)
             if response is None:
                 raise ClusterUnavailable(
-                    f"No answer through {self._server} ({str(error) or type(error).__name__}). "
+                    f"No answer through {self.server} ({str(error) or type(error).__name__}). "
                     "Check the network, the node and your credentials."
                 ) from None
             message = _message(response)

@@ -35,8 +35,14 @@ class KubeCredentials:
     """Threads may share an instance, and a plugin then runs once for all of them."""
 
     def __init__(
-        self, cluster: Cluster, user: User, environ: Mapping[str, str], clock: Clock
+        self,
+        cluster: Cluster,
+        user: User,
+        environ: Mapping[str, str],
+        clock: Clock,
+        login_s: float | None = None,
     ) -> None:
+        self._login_s = login_s
         self._cluster = cluster
         self._user = user
         self._environ = environ
@@ -74,7 +80,7 @@ class KubeCredentials:
         return KubeCredential(authorization, "\n".join(pair).encode(), status.expiration_timestamp)
 
     def _run(self, plugin: ExecPlugin) -> bytes:
-        interactive = plugin.interactive_mode != "Never" and os.isatty(0)
+        interactive = plugin.interactive_mode != "Never" and os.isatty(0) and not self._login_s
         if plugin.interactive_mode == "Always" and not interactive:
             raise _failure(plugin, "needs a terminal on standard input")
         if not (program := shutil.which(plugin.command, path=self._environ.get("PATH"))):
@@ -85,12 +91,18 @@ class KubeCredentials:
         request = {"kind": "ExecCredential", "apiVersion": plugin.api_version, "spec": spec}
         env = {**self._environ, **{variable.name: variable.value for variable in plugin.env}}
         # Its standard error is ours, since that is where it asks a person to log in.
-        done = subprocess.run(
-            [program, *plugin.args],
-            env=env | {"KUBERNETES_EXEC_INFO": json.dumps(request)},
-            stdin=None if interactive else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-        )
+        try:
+            done = subprocess.run(
+                [program, *plugin.args],
+                env=env | {"KUBERNETES_EXEC_INFO": json.dumps(request)},
+                stdin=None if interactive else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                # Whatever it leaves running must not hold a script's pipe open.
+                stderr=subprocess.DEVNULL if self._login_s else None,
+                timeout=self._login_s,
+            )
+        except subprocess.TimeoutExpired:
+            raise _failure(plugin, f"took over {self._login_s:g} s") from None
         if done.returncode:
             raise _failure(plugin, f"exited with {done.returncode}")
         return done.stdout

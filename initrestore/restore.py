@@ -272,7 +272,7 @@ class _Restore:
             alive_at=now,
             conditions={},
             window_s=self.config.window_s,
-            upkeep=replace(head.upkeep, keep=self.config.keep),
+            upkeep=replace(head.upkeep, keep=self.config.keep, keeps_drills=True),
             # A disk that was kept may hold writes that its last sidecar never saved.
             safe_as_of=head.safe_as_of if self.decision is Decision.KEEP else now,
         )

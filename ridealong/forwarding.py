@@ -22,7 +22,7 @@ from ridealong import options, render, terminal, values
 from ridealong.kubernetes import checked_name
 from ridealong.place import Place
 from ridealong.settings import Settings
-from snapshots.errors import NoSidecar
+from snapshots.errors import MayBeInUse, NoSidecar
 from snapshots.history.head import CommitRef
 from snapshots.history.remote import Remote
 
@@ -124,10 +124,26 @@ class Forwarder:
             variables["RIDEALONG_NEW_PASSWORD"] = os.fsdecode(password)
         if (store := given.get("to_store")) and parse_store_url(store).scheme == "file":
             raise BadSettings("That folder would be a pod's. Use `ridealong export` for one here.")
-        if command == "destroy" and not given["yes"]:
-            terminal.confirm(f"the history of the {self._target.title}", self._target.name)
+        if given.get("metrics_file") is not None:
+            raise BadSettings("That file would be a pod's. Leave out --metrics-file.")
+        if command == "destroy":
+            self._before_destroying(given)
             given["yes"] = True
         return given, variables
+
+    def _before_destroying(self, given: Values) -> None:
+        """The pod or the claim that leads to a history is itself a user of it."""
+        title = self._target.title
+        if given["if_unused"]:
+            raise MayBeInUse(f"The {title} still uses this history, so nothing was deleted.")
+        log.warning("The %s still uses this history.", title)
+        if given["yes"]:
+            return
+        if sys.stdin.isatty():  # the command's own warning would come after the answer
+            status = msgspec.json.decode(b"".join(self._output(["status", "--json"], {})))
+            if status["state"] == "abandoned":
+                log.warning("%s", render.unclean_stop(status["name"], status["owner"]))
+        terminal.confirm(f"the history of the {title}", self._target.name)
 
     def _roll_back_and_restart(
         self, given: Values, arguments: Callable[[Values], list[str]], variables: dict[str, str]

@@ -20,21 +20,24 @@ def prepare(flags: Mapping[str, str | None], *, handles_signals: bool = False) -
     return settings
 
 
+def as_failure(error: BaseException) -> RidealongError | signals.Interrupted:
+    if isinstance(error, RidealongError | signals.Interrupted):
+        return error
+    if isinstance(error, OSError):
+        return from_os_error(error)
+    log.debug("Unexpected failure", exc_info=error)
+    return RidealongError(
+        f"Unexpected {error!r}. This is a bug; RIDEALONG_LOG_LEVEL=debug shows where."
+    )
+
+
 def exit_code_of(work: Callable[[], int | None], *, container_main: bool) -> int:
     """With `container_main`, a failure in a pod also becomes the termination message."""
     logs.set_up("info")
-    failure: RidealongError | signals.Interrupted
     try:
         return int(work() or 0)
-    except (RidealongError, signals.Interrupted) as error:
-        failure = error
-    except OSError as error:
-        failure = from_os_error(error)
-    except Exception as error:
-        log.debug("Unexpected failure", exc_info=True)
-        failure = RidealongError(
-            f"Unexpected {error!r}. This is a bug; RIDEALONG_LOG_LEVEL=debug shows where."
-        )
+    except (Exception, signals.Interrupted) as error:
+        failure = as_failure(error)
     line = " ".join(str(failure).splitlines())
     log.error("%s", line, extra={"exit_code": failure.exit_code})
     if container_main and "KUBERNETES_SERVICE_HOST" in os.environ:

@@ -25,7 +25,10 @@ _OURS = (
     "volumes",
     "backends",
 )
-_FIELDS = ("condition", "commit", "exit_code", "listen")
+_FIELDS = (
+    *("condition", "commit", "exit_code", "listen"),
+    *("outcome", "commit_time", "bytes", "restore_s", "duration_s"),  # of a drill
+)
 _PROGRESS_EVERY_S = 5.0
 
 

@@ -8,7 +8,7 @@ import msgspec
 from ridealong.terminal import printable
 from sidecar.status import NameStatus, Status
 from snapshots.history.catalog import Commit
-from snapshots.history.head import CommitRef
+from snapshots.history.head import CommitRef, DrillRun, Run
 from snapshots.progress import size
 from volumes.state import RestoreReport
 
@@ -69,10 +69,18 @@ def status_text(status: Status) -> str:
     if status.history_bytes is not None:
         commits = f"{status.history_commits} commit{'s' * (status.history_commits != 1)}"
         rows.append(("History", f"{commits}, {size(status.history_bytes)}"))
-    for title, run in (("Last gc", status.last_gc), ("Last verify", status.last_verify)):
+    runs: dict[str, Run | DrillRun | None] = {
+        "Last gc": status.last_gc,
+        "Last verify": status.last_verify,
+        "Last drill": status.last_drill,
+    }
+    for title, run in runs.items():
         if run:
             ending = f"failed with exit code {run.exit_code}" if run.exit_code else "ok"
             rows.append((title, f"{time(run.at)}, {ending}"))
+    if (drill := status.last_passed_drill) and drill.commit:
+        took = f"{size(drill.bytes or 0)} restored in {drill.restore_s or 0:.1f} s"
+        rows.append(("Drill passed", f"{time(drill.at)}, commit {drill.commit.id}, {took}"))
     if status.restic_command:
         rows.append(("With restic", status.restic_command))
     rows += [
@@ -103,6 +111,13 @@ def commit_text(commit: CommitRef) -> str:
     return f"{commit.id}, {time(commit.time)}, {commit.consistency}"
 
 
+def unclean_stop(name: str, owner: str) -> str:
+    return (
+        f"{name} did not stop cleanly. Its owner {owner} may still be running, cut off from the "
+        "store, and may have writes that are not saved."
+    )
+
+
 def names_text(names: Sequence[NameStatus]) -> str:
     rows = [
         (
@@ -111,14 +126,29 @@ def names_text(names: Sequence[NameStatus]) -> str:
             time(n.commit.time) if n.commit else "-",
             size(n.bytes),
             n.error or n.owner or "-",
+            n.commit.id if n.commit else "-",
+            _use_text(n),
         )
         for n in names
     ]
-    return (
-        table([("NAME", "STATE", "NEWEST", "SIZE", "OWNER"), *rows])
-        if rows
-        else "There are no names."
-    )
+    heading = ("NAME", "STATE", "NEWEST", "SIZE", "OWNER", "COMMIT", "USE")
+    return table([heading, *rows]) if rows else "There are no names."
+
+
+def _use_text(name: NameStatus) -> str:
+    first, *rest = name.used_by or name.doubts or ("",)
+    return ": ".join(filter(None, (name.use, first))) + f" (and {len(rest)} more)" * bool(rest)
+
+
+def verify_json(commits: int | None, parts: int, drill: object = None) -> str:
+    share = 1 / parts if parts else 0
+    result = {"commits": commits, "read_share": share, "trial_restore": drill is not None}
+    return as_json(result | ({"drill": drill} if drill else {}))
+
+
+def verify_text(commits: int | None, parts: int) -> str:
+    share = 1 / parts if parts else 0
+    return f"No damage: {commits} commits checked, {share:.0%} of the data read."
 
 
 def gc_preview_json(commits: Sequence[Commit], kept: Mapping[str, str]) -> str:

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from backends.metered import MeteredStore
 from sidecar.health import Reading
 from sidecar.status import Status
+from snapshots.history.head import DrillRun
 from volumes.host.store_metrics import store_metrics
 
 log = logging.getLogger(__name__)
@@ -120,3 +121,20 @@ def _gauges(status: Status) -> Iterator[tuple[str, str, float | datetime | None]
         if run:
             yield f"last_{job}_timestamp_seconds", f"When {job} last ended, on any node.", run.at
             yield f"last_{job}_success", "1 if it ended well.", run.exit_code == 0
+    yield from drill_gauges(status.last_drill, status.last_passed_drill)
+
+
+def drill_gauges(
+    last: DrillRun | None, passed: DrillRun | None
+) -> Iterator[tuple[str, str, float | None]]:
+    at, is_good = (last.at.timestamp(), last.exit_code == 0) if last else (None, None)
+    good_at = passed.at.timestamp() if passed else None
+    took_s, amount = (passed.restore_s, passed.bytes) if passed else (None, None)
+    for name, meaning, value in (
+        ("timestamp_seconds", "When the last drill began.", at),
+        ("success", "1 if it passed.", is_good),
+        ("success_timestamp_seconds", "When the last drill that passed began.", good_at),
+        ("restore_seconds", "How long that drill's restore took.", took_s),
+        ("restored_bytes", "How much that drill restored.", amount),
+    ):
+        yield f"last_drill_{name}", meaning, value

@@ -101,7 +101,7 @@ class Ownership:
                 )
                 lease.check()
             terms = replace(head.lease, released=False, ttl_s=self._lease_ttl_s)
-            maintenance = replace(head.upkeep, keep=self._keep)
+            maintenance = replace(head.upkeep, keep=self._keep, keeps_drills=True)
             return self._report(replace(head, lease=terms, clean=False, upkeep=maintenance))
 
         lease.update(hold, patience_s=0)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from backends.errors import RidealongError
 from backends.store import Store, restic_variables
 from sidecar.conditions import Condition, type_of
-from snapshots.history.head import CommitRef, Head, Run, Time, VersionedHead
+from snapshots.history.head import CommitRef, DrillRun, Head, Run, Time, VersionedHead
 from snapshots.repository.layout import Layout
 from volumes.state import RestoreReport
 
@@ -55,6 +55,8 @@ class Status(Struct, frozen=True, kw_only=True):
     cannot_see_mappings: str | None = None
     last_gc: Run | None = None
     last_verify: Run | None = None
+    last_drill: DrillRun | None = None
+    last_passed_drill: DrillRun | None = None
     reported_by: str | None = None
     requested_flush: RequestedFlush | None = None
     mirrored_at: Time | None = None
@@ -69,6 +71,10 @@ class NameStatus(Struct, frozen=True):
     commit: CommitRef | None
     bytes: int
     error: str | None = None
+    last_active: Time | None = None
+    use: Literal["used", "unused", "unknown"] = "unknown"
+    used_by: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
 
 
 def from_head(name: str, store: Store, seen: VersionedHead | None) -> Status:
@@ -101,6 +107,8 @@ def from_head(name: str, store: Store, seen: VersionedHead | None) -> Status:
         rollback=head.rollback,
         last_gc=head.upkeep.gc,
         last_verify=head.upkeep.verify,
+        last_drill=head.upkeep.drill,
+        last_passed_drill=head.upkeep.passed_drill,
         conditions=tuple(
             Condition(kind, since, "Reported by the owner; its log has the details.")
             for kind, since in head.conditions.items()
@@ -112,7 +120,13 @@ def name_status(found: "StoredName", store: Store) -> NameStatus:
     status = from_head(found.name, store, found.seen)
     destroyed = found.seen and found.seen.head.destroyed
     state = "unreadable" if found.error else "destroyed" if destroyed else status.state
-    return NameStatus(found.name, state, status.owner, status.commit, found.bytes, found.error)
+    alive_at = found.seen.head.alive_at if found.seen else None
+    active = (
+        max(filter(None, (alive_at, status.commit.time)), default=None) if status.commit else None
+    )
+    return NameStatus(
+        found.name, state, status.owner, status.commit, found.bytes, found.error, active
+    )
 
 
 def merge(local: Status, stored: Status) -> Status:

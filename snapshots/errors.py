@@ -75,3 +75,15 @@ class Overtaken(RidealongError):
 
     exit_code = 40
     lasting = False
+
+
+class CheckFailed(RidealongError):
+    """A drill restored its commit, and the user's command found fault with it or did not end."""
+
+    exit_code = 42
+
+
+class MayBeInUse(RidealongError):
+    """`destroy --if-unused` could not be sure that nothing needs the name."""
+
+    exit_code = 43

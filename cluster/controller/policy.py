@@ -72,7 +72,7 @@ class Policy:
 def read(found: Object, defaults: Defaults) -> Policy:
     """Read a policy, to which the API server has applied the CRD's schema and defaults."""
     metadata, spec, status = found["metadata"], found["spec"], found.get("status", {})
-    selector, settings = Selector.parse(spec["selector"]), _settings(spec)
+    selector, settings = Selector.parse(spec["selector"]), settings_of(spec)
     return Policy(
         metadata["namespace"],
         metadata["name"],
@@ -93,7 +93,7 @@ def read(found: Object, defaults: Defaults) -> Policy:
     )
 
 
-def _settings(spec: Object) -> dict[str, str]:
+def settings_of(spec: Object) -> dict[str, str]:
     own = {
         "volumes": ",".join(spec["volumes"]),
         "secret": spec["secret"],

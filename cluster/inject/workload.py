@@ -91,6 +91,12 @@ class Workload:
         return _INDEX_FIELD.get("Job" if indexed else "" if self.kind == "Job" else self.kind)
 
 
+def usual_name(kind: str, name: str, is_indexed: bool) -> str:
+    if kind in ("Pod", "StatefulSet"):
+        return "$(POD_NAMESPACE)/$(POD_NAME)"
+    return f"$(POD_NAMESPACE)/{kind.lower()}/{name}" + "/$(POD_INDEX)" * is_indexed
+
+
 def history_name(workload: Workload, asked: str | None, warn: Warn) -> str:
     """Return the name, with $(VARIABLES) for the kubelet. Refuse one that two pods share."""
     kind, keeps_pod_name = workload.kind, workload.kind in ("Pod", "StatefulSet")
@@ -105,9 +111,7 @@ def history_name(workload: Workload, asked: str | None, warn: Warn) -> str:
             f"It belongs to a {owners[0].get('kind')}, whose next pod would not be protected. "
             "Inject the workload that makes it."
         )
-    index = "/$(POD_INDEX)" if workload.index_field else ""
-    own = "$(POD_NAME)" if keeps_pod_name else f"{kind.lower()}/{workload.name}{index}"
-    name = (asked or f"$(POD_NAMESPACE)/{own}").strip("/")
+    name = (asked or usual_name(kind, workload.name, bool(workload.index_field))).strip("/")
     try:
         check_name(_VARIABLE.sub("x", name))
     except BadSettings:

@@ -17,7 +17,7 @@ from volumes.errors import NewerFormat
 log = logging.getLogger(__name__)
 
 LABELS = {"app.kubernetes.io/name": "ridealong-migrate"}
-_FORMAT = 1
+FORMAT = 1
 
 
 class ClaimMove(Struct):
@@ -90,7 +90,7 @@ class Record(Struct):
     held: bool = False  # the workload may be deleted, or scaled to zero
     step: str = ""
     run: str = field(default_factory=lambda: secrets.token_hex(4))
-    format: int = _FORMAT
+    format: int = FORMAT
 
     @property
     def is_finished(self) -> bool:
@@ -116,7 +116,7 @@ class Records:
             record = msgspec.json.decode(mapping(found, "data").get("record", ""), type=Record)
         except ValueError as error:
             raise BadSettings(f"The ConfigMap {self.name} is not migrate's ({error}).") from None
-        if record.format > _FORMAT:
+        if record.format > FORMAT:
             raise NewerFormat("A later ridealong began this migration. Finish it with that one.")
         return msgspec.structs.replace(record, run=secrets.token_hex(4))
 

@@ -1,7 +1,6 @@
 """Going back in time, and looking after a history."""
 
 import logging
-import tempfile
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -11,8 +10,8 @@ from typing import Annotated
 import typer
 
 from backends.errors import BadSettings, RidealongError
-from ridealong import logs, options, render, terminal, times, values
-from ridealong.dispatch import AsJson, command
+from ridealong import logs, options, render, times, values
+from ridealong.dispatch import AsJson, Context, Kubeconfig, command
 from ridealong.options import NODE, PROTECTION, STORE
 from ridealong.settings import Settings
 from snapshots.errors import NoSuchSnapshot
@@ -28,6 +27,10 @@ Consistent = Annotated[
 ]
 NewPasswordFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Or set RIDEALONG_NEW_PASSWORD.")
+]
+NoCluster = Annotated[bool, typer.Option("--no-cluster", help="Do not ask Kubernetes for users.")]
+IgnoreMirrors = Annotated[
+    bool, typer.Option("--ignore-mirrors", help="A mirror that copies a name is no user of it.")
 ]
 
 
@@ -176,39 +179,44 @@ def clone(
 def destroy(
     settings: Settings,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    if_unused: Annotated[
+        bool, typer.Option("--if-unused", help="Refuse, with code 43, instead of warning.")
+    ] = False,
+    ignore_mirrors: IgnoreMirrors = False,
+    no_cluster: NoCluster = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete a name's history and its rescued copies for good.
 
-    It asks you to type the name, and refuses while an owner holds the lease.
+    It asks you to type the name, and refuses while an owner holds the lease. It warns if the name
+    did not stop cleanly, or if something in the cluster uses it or may do so.
     """
-    from snapshots.maintenance import destroy as work
+    from ridealong import cleaning
 
-    remote, name = settings.remote(head_only=True), settings.name()
-    seen = work.unowned(remote)
-    if not yes:
-        terminal.confirm(f"all of {remote.url(name)}", name)
-    deleted = work.destroy(remote, seen)
-    said = f"Destroyed {name}, and deleted {size(deleted)}."
-    print(render.as_json({"name": name, "deleted_bytes": deleted}) if as_json else said)
+    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster, ignore_mirrors, if_unused)
+    cleaning.destroy(settings, cluster, yes=yes, if_unused=if_unused, as_json=as_json)
 
 
 @command(options.ALL["store"], options.ALL["store_timeout"], forwards=True)
 def names(
     settings: Settings,
     under: Annotated[str, typer.Argument(metavar="[PREFIX]", help="Such as a namespace.")] = "",
+    ignore_mirrors: IgnoreMirrors = False,
+    no_cluster: NoCluster = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """List every name in the store, with its state and size.
+    """List every name in the store, with its size and its users.
 
-    No password is needed.
+    No password is needed. The users are looked for in the cluster that kubectl would reach.
     """
-    from sidecar.status import name_status
-    from snapshots.maintenance.names import list_names
+    from ridealong import cleaning
 
-    remote = settings.other_remote("any", None, b"unused")
-    found = [name_status(each, remote.store) for each in list_names(remote, under.strip("/"))]
-    print(render.as_json({"names": found}) if as_json else render.names_text(found))
+    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster, ignore_mirrors)
+    cleaning.names(settings, under.strip("/"), cluster, as_json=as_json)
 
 
 @command(*STORE, forwards=True)
@@ -266,26 +274,47 @@ def verify(
         str, typer.Option(metavar="SHARE", help="How much of the data to read back.")
     ] = "100%",
     trial_restore: Annotated[
-        bool, typer.Option("--trial-restore", help="Also restore the newest commit, under TMPDIR.")
+        bool, typer.Option("--trial-restore", help="A drill: also restore a commit, under TMPDIR.")
     ] = False,
+    at: At = None,
+    consistent: Consistent = False,
+    run: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="For sh to run in that folder. It must exit with 0."),
+    ] = None,
+    run_timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long it may take; 1h if not given.")
+    ] = None,
+    metrics_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the drill's metrics there.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the history for damage.
 
     This is safe while the pod runs. If there is damage, the exit code is 17 and the owner repairs
-    what it can from its volumes.
+    what it can from its volumes. If a drill's command fails, the exit code is 42.
+
+    Example: `ridealong verify --trial-restore --at '1d ago' --run 'git -C shop.git fsck'`
     """
+    parts, wake = values.parts(read_data), partial(_wake_sidecar, settings)
+    if trial_restore:
+        from ridealong import drilling
+
+        check = drilling.command_of(settings, run, run_timeout)
+        file = drilling.metrics_file_of(metrics_file)
+        drilling.drill(
+            settings, at, check, parts, file, wake, consistent=consistent, as_json=as_json
+        )
+        return
+    if consistent or any(flag is not None for flag in (at, run, run_timeout, metrics_file)):
+        raise BadSettings(
+            "--at, --consistent, --run, --run-timeout and --metrics-file go with --trial-restore."
+        )
     from snapshots.maintenance.verify import verify_now
 
-    parts = values.parts(read_data)
-    trial = Path(tempfile.gettempdir()) if trial_restore else None
-    wake = partial(_wake_sidecar, settings)
-    count = verify_now(settings.remote(), parts, trial, logs.progress, wake)
-    share = 1 / parts if parts else 0
-    result = {"commits": count, "read_share": share, "trial_restore": trial_restore}
-    tried = ", and the newest was restored" if trial else ""
-    said = f"No damage: {count} commits checked, {share:.0%} of the data read{tried}."
-    print(render.as_json(result) if as_json else said)
+    count = verify_now(settings.remote(), parts, logs.progress, wake)
+    print((render.verify_json if as_json else render.verify_text)(count, parts))
 
 
 @command(*STORE, *NODE, *PROTECTION)

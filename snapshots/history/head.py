@@ -69,6 +69,16 @@ class Run(Struct, frozen=True, omit_defaults=True):
     deleted_bytes: int = 0
 
 
+class DrillRun(Struct, frozen=True):
+    """The result of one `verify --trial-restore`. A failed one has only what it got to."""
+
+    at: Time  # when it began
+    exit_code: int
+    commit: CommitRef | None = None
+    bytes: int | None = None
+    restore_s: float | None = None
+
+
 class GcRequest(Struct, frozen=True):
     id: Id
     keep: Keep
@@ -85,6 +95,9 @@ class MaintenanceState(Struct, frozen=True, omit_defaults=True):
     verify: Run | None = None
     verify_turn: int = 0
     mend: bool = False  # damage was found, and no owner has repaired it yet
+    drill: DrillRun | None = None
+    passed_drill: DrillRun | None = None
+    keeps_drills: bool = False  # set by the owner; an earlier release drops it with those two
 
 
 class Totals(Struct, frozen=True):

@@ -1,18 +1,14 @@
 """Finding damage in a history. The checks only read, so they need no lease."""
 
 import logging
-import os
-import shutil
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from backends.errors import DiskFull, RidealongError
+from backends.errors import RidealongError
 from snapshots.errors import Damaged
 from snapshots.history.catalog import Catalog
 from snapshots.history.head import Head, Run
@@ -20,18 +16,13 @@ from snapshots.history.head_edits import edit_head, existing_head
 from snapshots.history.history import History
 from snapshots.history.reader import CommitReader, open_commit
 from snapshots.history.remote import Remote
-from snapshots.load.unpack import unpack
 from snapshots.maintenance.context import MaintenanceContext
 from snapshots.maintenance.journal_check import damage_in_archive, sound_part
+from snapshots.maintenance.trial import restore_for_trial, trial_folder
 from snapshots.progress import Progress
 from snapshots.repository import keys
-from volumes.errors import shown
-from volumes.excludes import Excludes
-from volumes.volume import Volume
 
 log = logging.getLogger(__name__)
-
-_SPARE_BYTES = 256 << 20  # a trial must not fill a disk that the app shares
 
 
 @dataclass(frozen=True)
@@ -41,21 +32,24 @@ class Depth:
     trial: Path | None = None  # a folder in which to restore the newest commit
 
 
-def verify_now(
-    remote: Remote,
-    parts: int,
-    trial: Path | None,
-    progress: Progress,
-    wake_owner: Callable[[], None],
-) -> int:
-    """Verify, record the result in the head, and return the number of commits or raise Damaged."""
-    head, count = existing_head(remote).head, 0
+def examine(
+    remote: Remote, head: Head, parts: int, progress: Progress
+) -> tuple[int | None, Damaged | None]:
+    """Return the number of commits, if the checks got that far, and any damage."""
     try:
         worker = MaintenanceContext(History.open(remote, head.history), None, progress)
-        catalog = verify(worker, head, Depth(parts, head.upkeep.verify_turn, trial))
-        damage, count = known_damage(catalog), len(catalog.commits)
+        catalog = verify(worker, head, Depth(parts, head.upkeep.verify_turn))
     except Damaged as error:
-        damage = error
+        return None, error
+    return len(catalog.commits), known_damage(catalog)
+
+
+def verify_now(
+    remote: Remote, parts: int, progress: Progress, wake_owner: Callable[[], None]
+) -> int:
+    """Verify, record the result in the head, and return the number of commits or raise Damaged."""
+    head = existing_head(remote).head
+    count, damage = examine(remote, head, parts, progress)
     record = record_result(remote.clock.now(), damage)
     try:
         edit_head(remote, lambda now: record(now) if now.history == head.history else now)
@@ -67,7 +61,7 @@ def verify_now(
             wake_owner()
     if damage:
         raise damage
-    return count
+    return count or 0
 
 
 def verify(worker: MaintenanceContext, head: Head, depth: Depth) -> Catalog:
@@ -112,26 +106,9 @@ def _check_archive(worker: MaintenanceContext, catalog: Catalog, depth: Depth) -
 
 
 def _try_restoring(worker: MaintenanceContext, source: CommitReader, parent: Path) -> None:
-    commit = source.commit
-    needed = sum(volume.data_bytes for volume in commit.volumes) + _SPARE_BYTES
-    if shutil.disk_usage(parent).free < needed:
-        raise DiskFull(
-            f"A trial restore needs {needed >> 20} MiB free in {shown(parent)}. Make room, or "
-            "verify without one."
-        )
-    folder = tempfile.mkdtemp(prefix="ridealong-trial-", dir=parent)
-    try:
-        targets = {volume.name: f"{folder}/{volume.name}" for volume in commit.volumes}
-        for path in targets.values():
-            os.mkdir(path)
-        # What this process may not make or set says nothing about the history.
-        for found in unpack(source, targets, 0, worker.progress, trial=True).listed:
-            if found.kind == "missing":
-                log.info("In the trial restore, %s %s.", found.path, found.cause)
-    finally:
-        with suppress(OSError):
-            Volume("trial", folder).wipe(Excludes())
-            os.rmdir(folder)
+    with trial_folder(parent) as top:
+        (folder := top / "restored").mkdir()
+        restore_for_trial(source, folder, worker.progress)
 
 
 def known_damage(catalog: Catalog) -> Damaged | None:

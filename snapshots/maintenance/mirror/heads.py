@@ -55,7 +55,8 @@ def for_the_copy(head: Head, replaced: Head | None) -> Head:
         epoch=epoch,
         lease=replace(head.lease, released=True),
         gc_cycle=None,
-        upkeep=replace(head.upkeep, asked=None, pruned_bytes=None),
+        # A drill of the source says nothing of the copy.
+        upkeep=replace(head.upkeep, asked=None, pruned_bytes=None, drill=None, passed_drill=None),
     )
 
 

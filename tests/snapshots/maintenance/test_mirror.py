@@ -95,7 +95,7 @@ class World:
         return (folder / "file").read_text()
 
     def check_copy(self):
-        verify_now(self.copy, 1, None, progress_lines, lambda: None)
+        verify_now(self.copy, 1, progress_lines, lambda: None)
         root = self.copy.layout.repository(self.copy.read_head().head.history)
         stock_restic(self.copy, root, "check")
 
@@ -228,7 +228,7 @@ def test_a_damaged_source_fails_and_the_copy_stays_for_good(world, harm):
         assert outcome.result == "failed" and outcome.exit_code in (15, 17)
         world.clock.advance(40 * DAY_S)
     assert world.text() == "good"
-    verify_now(world.copy, 1, None, progress_lines, lambda: None)
+    verify_now(world.copy, 1, progress_lines, lambda: None)
 
 
 def test_each_state_lasts_its_time_from_when_it_was_replaced_and_then_frees_its_room(world):

@@ -1,0 +1,1 @@
+"""Which names a cluster uses, for `names` and `destroy`."""
