@@ -34,7 +34,7 @@ image:
 
 test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm rsync rclone
+	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm rsync rclone jq sqlite3
 	$(RUN) pytest -n 3 $(ARGS)
 
 root-test:
@@ -44,7 +44,7 @@ root-test:
 
 cluster-test:
 	@$(PYTHON) scripts/environment.py run test
-	@.venv/bin/python scripts/tools.py restic helm gitea
+	@.venv/bin/python scripts/tools.py restic helm gitea jq
 	.venv/bin/python -m tests.cluster.harness test $(ARGS)
 
 cluster-bench:

@@ -1,4 +1,4 @@
-# The least that `ridealong evacuate` and `ridealong status -A` need. Bind a role to whoever runs it.
+# The least that `ridealong evacuate`, `status -A` and `names` need. Bind a role to whoever runs it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -12,6 +12,23 @@ rules:
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list]}
   - {apiGroups: [ridealong.dev], resources: [snapshotpolicies], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [list]}  # which claims are ours
+---
+# For `names` and `destroy` to tell which names are unused. It needs a ClusterRoleBinding.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ridealong-names
+rules:
+  - {apiGroups: [""], resources: [pods, replicationcontrollers], verbs: [list]}
+  - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets, daemonsets], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list]}
+  - {apiGroups: [ridealong.dev], resources: [snapshotpolicies], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers], resourceNames: [csi.ridealong.dev], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list]}  # settings, and migrations
+  # These say which store a workload uses, and also hold its keys. Name each of yours here.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [ridealong], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

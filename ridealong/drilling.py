@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 from prometheus_client.parser import text_string_to_metric_families
 
 from backends.errors import BadSettings, RidealongError, StoreUnavailable
-from ridealong import logs, render, values
+from ridealong import logs, render, signals, values
 from ridealong.drill_command import DrillCommand
 from ridealong.invocation import as_failure
 from ridealong.settings import Settings
@@ -68,6 +68,7 @@ def drill(
     remote = settings.remote()
     clock, began = remote.clock, remote.clock.monotonic()
     report = DrillReport(name=remote.layout.name, store=remote.store.url, started=clock.now())
+    signals.also_on_hangup()  # or a closed terminal would leave the restored data behind
     work = Drill(remote, report, logs.progress)
     failure: RidealongError | Interrupted | None = None
     try:
@@ -107,7 +108,7 @@ def _record(work: Drill, failure: BaseException | None, wake_owner: Callable[[],
     work.report.recorded, work.report.why_not_recorded = why_not is None, why_not
     if why_not:
         log.warning("The drill is not recorded, so no status or pod's metric shows it. %s", why_not)
-    elif isinstance(failure, Damaged):
+    if work.asked_for_repair and isinstance(failure, Damaged):
         log.warning("The owner is asked to mend what it can. Verify again once it has.")
         wake_owner()
 

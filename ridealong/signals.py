@@ -20,3 +20,9 @@ def raise_on_stop() -> None:
     for number in STOPPING:
         signal.signal(number, interrupt)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+
+
+def also_on_hangup() -> None:
+    """After `raise_on_stop`. Under nohup, a hangup is still ignored."""
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))

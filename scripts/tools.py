@@ -33,6 +33,8 @@ KNOWN = {
     "restic": Tool("restic 0.18.1.*", "version", r"restic (\d+)\.(\d+)\.(\d+)", (0, 17, 1)),
     "git": Tool("git", "--version", r"git version (\d+)\.(\d+)", (2, 28)),
     "rclone": Tool("rclone", "version", r"rclone v(\d+)\.(\d+)", (1, 60)),
+    "jq": Tool("jq", "--version", r"jq-(\d+)\.(\d+)", (1, 6)),
+    "sqlite3": Tool("sqlite", "--version", r"(\d+)\.(\d+)", (3, 30)),
     "rsync": Tool(
         "rsync",
         "--version",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from cluster.inject.request import variable
-from cluster.objects import OURS, Object, entries, mapping
+from cluster.objects import Object, entries, mapping
 from cluster.usage.references import BELOW, UNKNOWN, Reference
 
 _PROGRAM = "ridealong"
@@ -25,6 +25,7 @@ _BYSTANDERS = (
 )
 _COMMANDS = (*_OWNERS, *_READERS, *_BYSTANDERS, "mirror")
 _KUBELET_VARIABLE = re.compile(r"\$\$|\$\(([^()]*)\)")
+_FLAG = re.compile(r"--(name|store|seed-from|to-store)(=|$)")
 _END = re.compile(r"[;&|\n]+")
 
 
@@ -123,10 +124,10 @@ def _program_in(word: str) -> str:
     return _PROGRAM if re.search(rf"[(`]{_PROGRAM}$", word) else word
 
 
-def _calls(words: list[str], is_our_image: bool) -> Iterator[tuple[str, list[str]]]:
+def _calls(words: list[str], is_entrypoint: bool) -> Iterator[tuple[str, list[str]]]:
     """Each ridealong command, with its arguments."""
     for at, word in enumerate(words):
-        is_ours = posixpath.basename(words[at - 1]) == _PROGRAM if at else is_our_image
+        is_ours = posixpath.basename(words[at - 1]) == _PROGRAM if at else is_entrypoint
         if is_ours and word in _COMMANDS:
             yield word, list(takewhile(lambda each: not _END.fullmatch(each), words[at + 1 :]))
 
@@ -148,8 +149,21 @@ def _parsed(command: str, arguments: list[str]) -> tuple[dict[str, list[str]], l
     return flags, positional
 
 
-def _is_our_image(container: Object) -> bool:
-    return _PROGRAM in container.get("image", "").rpartition("/")[2]
+def _is_entrypoint(container: Object) -> bool:
+    """Whether its `args` are ridealong's own. Another image may pass them on to an app."""
+    first, *rest = container.get("args") or [""]
+    image = re.split("[:@]", container.get("image", "").rpartition("/")[2])[0]
+    has_our_flag = any(_FLAG.match(word) for word in rest) and first not in _BYSTANDERS
+    return not container.get("command") and (image == _PROGRAM or has_our_flag)
+
+
+def _shows_a_sign(container: Object, words: list[str]) -> bool:
+    sources = (ref for each in entries(container, "envFrom") for ref in each.values())
+    titles = (container.get("name"), container.get("image", "").rpartition("/")[2], *sources)
+    variables = (each["name"] for each in entries(container, "env"))
+    return any(_PROGRAM in str(title) for title in titles) or any(
+        word.startswith("RIDEALONG_") for word in (*variables, *words)
+    )
 
 
 def references(
@@ -158,11 +172,9 @@ def references(
     """Nothing is read for a container that shows no sign of ridealong."""
     line = [*container.get("command", ()), *container.get("args", ())]
     words = _words(line)
-    calls = [command for command, _ in _calls(words, not container.get("command"))]
-    is_named = _is_our_image(container) or container.get("name") in OURS
-    variables = [each["name"] for each in entries(container, "env")]
-    has_settings = any(word.startswith("RIDEALONG_") for word in (*variables, *words))
-    if not (is_named or has_settings or any(_calls(words, False))):
+    is_entrypoint = _is_entrypoint(container)
+    calls = [command for command, _ in _calls(words, is_entrypoint)]
+    if not (calls or _shows_a_sign(container, words)):
         return
     if calls and set(calls) <= set(_BYSTANDERS):
         return
@@ -170,7 +182,7 @@ def references(
     words = _words(list(map(environment.expand, line)))
     assigned = [word.partition("=")[::2] for word in words if word.startswith("RIDEALONG_")]
     # With no command in sight, the image or a script in it runs one.
-    for command, arguments in list(_calls(words, not container.get("command"))) or [("", [])]:
+    for command, arguments in list(_calls(words, is_entrypoint)) or [("", [])]:
         if command not in _BYSTANDERS:
             yield from _of_call(user, command, arguments, assigned, environment)
 

@@ -68,8 +68,8 @@ class Drill:
     report: DrillReport
     progress: Progress
     commits: int | None = None  # how many were verified
-    # The verification's result, once there is one.
-    verified: Callable[[Head], Head] | None = field(default=None, init=False)
+    asked_for_repair: bool = False
+    _verified: Callable[[Head], Head] | None = field(default=None, init=False)
     _history: str | None = field(default=None, init=False)
 
     def run(
@@ -100,7 +100,7 @@ class Drill:
         # No repair can help a rescued copy, or a commit that the last one gave up on.
         if isinstance(failure, Damaged) and not (commit and (commit.rescue or commit.damaged_at)):
             damage = damage or failure
-        self.verified = record_result(self.remote.clock.now(), damage)
+        self._verified = record_result(self.remote.clock.now(), damage)
         if failure := damage or failure:
             raise failure
 
@@ -141,7 +141,7 @@ class Drill:
             nonlocal refusal
             if refusal := _refusal(head, self._history):
                 return head
-            head = self.verified(head) if self.verified else head
+            head = self._verified(head) if self._verified else head
             passed = head.upkeep.passed_drill if run.exit_code else run
             return replace(head, upkeep=replace(head.upkeep, drill=run, passed_drill=passed))
 
@@ -151,6 +151,7 @@ class Drill:
             head = edit_head(self.remote, change)
         except RidealongError as error:
             return str(error)
+        self.asked_for_repair = bool(self._verified) and head.upkeep.mend and not refusal
         if not (refusal or head.lease.released or head.upkeep.keeps_drills):
             return f"{head.owner} runs an earlier ridealong, which drops the record. Upgrade it."
         return refusal
@@ -160,9 +161,7 @@ _ONLY_READ = "This is a mirror's copy, which a drill only reads."
 
 
 def _refusal(head: Head, history: str | None) -> str | None:
-    if (
-        head.mirror
-    ):  # the mirror's next run would overwrite the record, and one under way would fail
+    if head.mirror:  # the mirror's next run would overwrite it, and one under way would fail
         return _ONLY_READ
     return "The name has begun a new history." if history not in (None, head.history) else None
 

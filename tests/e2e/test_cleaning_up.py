@@ -43,10 +43,10 @@ def abandon(pod):
 
 
 def stored(site):
-    return {file: file.read_bytes() for file in site.bucket.rglob("*") if file.is_file()}
+    return {file: file.read_bytes() for file in site.bucket.rglob("[!.]*") if file.is_file()}
 
 
-@on("minio")
+@on("file")
 def test_the_docs_script_destroys_only_what_is_unused_and_idle(site, cluster):
     pod, *_, crashed = (saved(site, name) for name in (NAME, "team/back-0", "team/gone", "team/x"))
     abandon(crashed)
@@ -56,7 +56,7 @@ def test_the_docs_script_destroys_only_what_is_unused_and_idle(site, cluster):
     rows = {row["name"]: row for row in listed["names"]}
     assert [row["use"] for row in rows.values()] == ["used", "unused", "unused", "unknown"]
     assert rows[NAME]["used_by"] == ["StatefulSet team/app"]
-    total = sum(len(site.read(key)) for key in site.objects())
+    total = sum(map(len, stored(site).values()))
     assert (listed["totals"]["names"], listed["totals"]["bytes"]) == (4, total)
     unused = rows["team/back-0"]["bytes"] + rows["team/gone"]["bytes"]
     assert listed["totals"]["unused"] == {"names": 2, "bytes": unused}
@@ -79,7 +79,7 @@ def test_the_docs_script_destroys_only_what_is_unused_and_idle(site, cluster):
         later.objects = [*cluster.objects, placed(workloads.stateful_set("back"))]
         said = clean_up(f"cp {later.kubeconfig} {cluster.kubeconfig}", IDLE="0 days")
     assert re.fullmatch(r"Kept team/back-0.\nDestroyed team/gone, .*\n", said)
-    assert site.objects("team/gone") == ["pre/team/gone/head.json"]
+    assert [file.name for file in stored(site) if "team/gone" in str(file)] == ["head.json"]
     states = [row["state"] for row in pod.json("names", "--no-cluster")["names"]]
     assert states == ["released", "released", "destroyed", "abandoned"]
 

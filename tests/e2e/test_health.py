@@ -88,7 +88,7 @@ def test_a_disk_error_is_named_as_one():
 def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, faulty):
     pod = site.seed({"file": "x"})
     pod.run("gc")
-    pod.run("verify")
+    pod.run("verify", "--trial-restore")
     proxy = faulty(pod)
     pod.settings |= {"window": "2s", "on_breach": "unready", "store_timeout": "1s"}
     sidecar = pod.up()
@@ -115,6 +115,7 @@ def test_the_age_of_unsaved_writes_is_zero_at_rest_and_grows_in_an_outage(site, 
     served = set(re.findall(r"^ridealong_\w+", in_trouble, re.MULTILINE))
     for file in (
         MONITORING / "alerts.yaml",
+        MONITORING / "drill-alerts.yaml",
         MONITORING / "dashboard.json",
         ROOT / "docs/monitoring.md",
     ):

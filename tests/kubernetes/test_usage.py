@@ -164,6 +164,9 @@ CONTAINERS = [
     ({"args": ["sidecar", "--name=1", f"--store={STORE}/b/"]}, "b/1", ""),
     ({"args": ["sidecar", "--name=pre/a", "--store=gs://apps"]}, "a", ""),
     ({"args": ["sidecar", "--name=a", "--store=s3://apps/pre2"]}, "", ""),
+    ({"args": ["migrate"], "env": env(RIDEALONG_NAME="a")}, "a", ""),
+    ({"args": ["destroy"], "env": env(RIDEALONG_NAME="a"), "image": "x/ridealong:1"}, "", ""),
+    ({}, "", "a b/1 c"),
     ({"args": ["sidecar", "--name=a", "--store=apps"]}, "", "a"),
     ({"args": ["sidecar", "--name=a", "--seed-from=c", "--seed-store=s3://other"]}, "a", ""),
 ]

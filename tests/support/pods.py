@@ -17,6 +17,7 @@ from tests.support.waiting import PATIENCE_S, until
 RIDEALONG = [sys.executable, "-m", "ridealong"]
 NAME = "team/app-0"
 PASSWORD = "correct horse"
+_NO_CLUSTER = {"KUBECONFIG": "/nonexistent"}  # or `names` would ask the developer's own
 
 
 def as_user(uid):
@@ -124,7 +125,7 @@ class Pod:
     def environment(self, **settings):
         chosen = self.settings | settings
         ours = {f"RIDEALONG_{k.upper()}": str(v) for k, v in chosen.items() if v is not None}
-        return os.environ | self.env | ours
+        return os.environ | _NO_CLUSTER | self.env | ours
 
     def start(self, *arguments, **settings):
         command = [*self.wrapper, *self._site.program, *map(str, arguments)]
