@@ -120,6 +120,8 @@ def names(settings: Settings, under: str, choice: ClusterChoice, *, as_json: boo
         rows.append(replace(row, use=use.verdict, used_by=use.users, doubts=use.doubts))
     unchecked = answer.usage.unchecked
     if as_json:
+        if unchecked and answer.is_asked:  # or a clean-up script would do nothing, in silence
+            log.warning("No name counts as unused, since %s.", _listed(unchecked))
         cluster = {"server": answer.server, "unchecked": unchecked}
         print(render.as_json({"names": rows, "totals": _totals(rows), "cluster": cluster}))
         return

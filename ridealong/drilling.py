@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -88,7 +89,9 @@ def drill(
         if as_json:
             print(render.verify_json(work.commits, parts, report))
         elif not failure:
-            print(f"{render.verify_text(work.commits, parts)}\n{_sentence(report)}")
+            print(render.verify_text(work.commits, parts))
+            if not (sys.stdout.isatty() and sys.stderr.isatty()):  # where the log has just said it
+                print(_sentence(report))
         if metrics_file:
             _write_metrics(metrics_file, report)
     if failure:

@@ -71,11 +71,16 @@ class Reference:
         return None if is_anywhere and self._in_any_store.fullmatch(path) else False
 
     @property
-    def last_part(self) -> str | None:
-        """What every name that it reaches ends with, if that is fixed."""
-        last = self.name.strip().strip("/").rpartition("/")[2]
-        is_fixed = sum(map(self.name.count, _WILDCARDS)) <= _MOST_WILDCARDS
-        return last if is_fixed and _WILDCARDS.keys().isdisjoint(last) else None
+    def stem(self) -> str | None:
+        """That of every name that it reaches, if they all have the same."""
+        stem = _stem(self.name.strip().strip("/"))
+        is_whole = sum(map(self.name.count, _WILDCARDS)) <= _MOST_WILDCARDS
+        return stem if is_whole and _WILDCARDS.keys().isdisjoint(stem) else None
+
+
+def _stem(name: str) -> str:
+    """Its last part without an ordinal. This spares comparing each name with each reference."""
+    return name.rpartition("/")[2].rstrip(f"0123456789{ORDINAL}")
 
 
 def _has_unknown(text: str) -> bool:
@@ -105,12 +110,12 @@ class Usage:
 
     def __init__(self, references: Iterable[Reference], unchecked: Iterable[str]) -> None:
         self._references, everywhere = list(dict.fromkeys(references)), []
-        self._by_last_part = defaultdict[str | None, list[Reference]](list)
+        self._by_stem = defaultdict[str | None, list[Reference]](list)
         for each in self._references:
             if each.name == UNKNOWN and each.path is None:
                 everywhere.append(each.doubt or f"{each.user} does not say which name it uses")
             else:
-                self._by_last_part[each.last_part].append(each)
+                self._by_stem[each.stem].append(each)
         self.unchecked = tuple(dict.fromkeys((*unchecked, *everywhere)))
 
     def knows(self, store: StoreUrl) -> bool:
@@ -122,7 +127,7 @@ class Usage:
     def of(self, store: StoreUrl, name: str, head: Head | None, now: datetime) -> Use:
         """`head` is None if it cannot be read."""
         users, doubts, path = [], [], f"{path_of(store)}/{name}"
-        for each in (*self._by_last_part[name.rpartition("/")[2]], *self._by_last_part[None]):
+        for each in (*self._by_stem[_stem(name)], *self._by_stem[None]):
             if reaches := each.reaches(path):
                 users.append(each.user)
             elif reaches is None:

@@ -3,14 +3,15 @@
 import json
 
 from tests.cluster import kube, volume_type, workloads
-from tests.cluster.harness.layout import RIDEALONG_IMAGE
+from tests.cluster.harness.layout import KUBECONFIG, RIDEALONG_IMAGE
 from tests.cluster.kube import kubectl, ridealong, until
 from tests.e2e.test_cleaning_up import SCRIPT
 from tests.e2e.test_drill import cron_job
 
 
 def uses(env):
-    listed = json.loads(ridealong("names", "--json", env=env).stdout)
+    patiently = "--kubeconfig", env.get("KUBECONFIG", KUBECONFIG)
+    listed = json.loads(ridealong("names", "--json", *patiently, env=env).stdout)
     return {row["name"]: row["use"] for row in listed["names"] if row["state"] != "destroyed"}
 
 

@@ -90,6 +90,7 @@ def test_if_unused_refuses_what_destroy_only_warns_of(site, cluster):
     before, refused = stored(site), ("destroy", "--yes", "--if-unused")
     cluster.failing["cronjobs"] = 403
     pod.start(*refused).fails(MayBeInUse, "unknown", "cronjobs", "ridealong-names")
+    assert pod.run("names", "--json").said("No name counts as unused")
     cluster.failing.clear()
     cluster.objects.append(SCALED_TO_ZERO)
     pod.start(*refused).fails(MayBeInUse, "StatefulSet team/app", "Nothing was deleted")

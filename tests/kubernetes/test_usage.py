@@ -179,6 +179,15 @@ def test_a_name_is_found_however_a_container_gives_it(cluster, container, used, 
     expect(cluster, used, unknown, " ".join(unused))
 
 
+def test_the_shipped_manifests_leave_no_doubt(cluster):
+    files = (
+        workloads.MANIFESTS / name for name in ("minio.yaml", "statefulset.yaml", "policy.yaml")
+    )
+    found = (each for file in files for each in yaml.safe_load_all(file.read_text()))
+    cluster.objects += [placed(each) for each in found if "spec" in each]
+    expect(cluster, used="team/notes-0 team/diary-0", unused="team/other-0")
+
+
 def test_no_other_containers_secret_is_read(cluster):
     cluster.objects.append(running(envFrom=[{"secretRef": {"name": "database"}}], args=["serve"]))
     cluster.objects.append(running(envFrom=[{"secretRef": {"name": "database"}}], args=["run"]))
