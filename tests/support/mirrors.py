@@ -85,7 +85,7 @@ class World:
         return (folder / "file").read_text()
 
     def check_copy(self):
-        verify_now(self.copy, 1, None, progress_lines, lambda: None)
+        verify_now(self.copy, 1, progress_lines, lambda: None)
         root = self.copy.layout.repository(self.copy.read_head().head.history)
         stock_restic(self.copy, root, "check")
 
