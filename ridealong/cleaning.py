@@ -35,7 +35,6 @@ class ClusterChoice:
     kubeconfig: str | None
     context: str | None
     no_cluster: bool
-    ignore_mirrors: bool
     is_needed: bool = False
 
     def __post_init__(self) -> None:
@@ -70,7 +69,7 @@ def _ask_cluster(settings: Settings, choice: ClusterChoice) -> _Answer:
     try:
         login_s = None if is_patient else _FIRST_ANSWER_S - 0.5
         api = connect(choice.kubeconfig, choice.context, environ, rights="", login_s=login_s)
-        server, survey = api.server, Survey(api, ignore_mirrors=choice.ignore_mirrors).run
+        server, survey = api.server, Survey(api).run
         usage = survey() if is_patient else _in_a_hurry(survey, server)
     except RidealongError as error:
         if choice.is_named and isinstance(error, BadSettings):

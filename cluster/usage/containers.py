@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from cluster.inject.request import variable
 from cluster.objects import Object, entries, mapping
-from cluster.usage.references import BELOW, UNKNOWN, Reference
+from cluster.usage.references import UNKNOWN, Reference
 
 _PROGRAM = "ridealong"
 _SETTINGS = ("store", "name", "seed-from", "seed-store")
@@ -21,11 +21,11 @@ _READERS = (
 # These keep no name in use. A clean-up job is among them, or it would stand in its own way.
 _BYSTANDERS = (
     *("names", "destroy", "controller", "csi", "witness", "relay"),
-    *("inject", "migrate", "evacuate", "demo"),
+    *("inject", "migrate", "evacuate", "mirror", "demo"),
 )
-_COMMANDS = (*_OWNERS, *_READERS, *_BYSTANDERS, "mirror")
+_COMMANDS = (*_OWNERS, *_READERS, *_BYSTANDERS)
 _KUBELET_VARIABLE = re.compile(r"\$\$|\$\(([^()]*)\)")
-_FLAG = re.compile(r"--(name|store|seed-from|to-store)(=|$)")
+_FLAG = re.compile(r"--(name|store|seed-from)(=|$)")
 _END = re.compile(r"[;&|\n]+")
 
 
@@ -132,21 +132,13 @@ def _calls(words: list[str], is_entrypoint: bool) -> Iterator[tuple[str, list[st
             yield word, list(takewhile(lambda each: not _END.fullmatch(each), words[at + 1 :]))
 
 
-def _parsed(command: str, arguments: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+def _flags(arguments: list[str]) -> dict[str, list[str]]:
     flags: dict[str, list[str]] = {}
-    positional, rest = list[str](), iter(arguments)
-    for word in rest:
-        if word == "--":
-            positional += rest
-        elif word.startswith("--"):
-            name, has_value, value = word[2:].partition("=")
-            # A switch that is not known here must not swallow a flag that matters.
-            takes_next = name in _SETTINGS or (command == "mirror" and name != "json")
-            value = next(rest, "") if takes_next and not has_value else value
-            flags.setdefault(name, []).append(value)
-        else:
-            positional.append(word)
-    return flags, positional
+    for word in (rest := takewhile(lambda each: each != "--", arguments)):
+        name, has_value, value = word.removeprefix("--").partition("=")
+        if word.startswith("--") and name in _SETTINGS:
+            flags.setdefault(name, []).append(value if has_value else next(rest, ""))
+    return flags
 
 
 def _is_entrypoint(container: Object) -> bool:
@@ -194,7 +186,7 @@ def _of_call(
     assigned: list[tuple[str, str]],
     environment: _Environment,
 ) -> Iterator[Reference]:
-    flags, positional = _parsed(command, arguments)
+    flags = _flags(arguments)
 
     def setting(name: str) -> list[str]:
         """Each value that it may have, since a script's assignments may be conditional."""
@@ -207,14 +199,9 @@ def _of_call(
     def refer(title: str, stores: list[str], names: list[str]) -> Iterator[Reference]:
         for store in stores or [UNKNOWN]:
             for name in names:
-                yield Reference(title, store, name, environment.doubt, command == "mirror")
+                yield Reference(title, store, name, environment.doubt)
 
     stores, names = setting("store"), setting("name")
-    if command == "mirror":
-        names = [prefix.strip("/ ") + BELOW for prefix in positional[:1]] or names or [BELOW]
-        yield from refer(f"{user}, which mirrors it", stores, names)
-        yield from refer(f"{user}, which mirrors to it", flags.get("to-store", []), names)
-        return
     if not names and (command in _OWNERS or (stores and not command)):
         names = [UNKNOWN]
     yield from refer(user, stores, names)

@@ -19,9 +19,8 @@ from snapshots.history.head import Head
 UNKNOWN = "\0"  # text that could not be read
 UNKNOWN_PART = "\1"  # the same, but known to have no slash
 ORDINAL = "\2"  # every index of a StatefulSet or a Job
-BELOW = "\3"  # the name before it, and every name below that
 NO_NAME = "."  # it matches none, and still shows that the cluster knows the store
-_WILDCARDS = {UNKNOWN: ".*", UNKNOWN_PART: "[^/]*", ORDINAL: "[0-9]+", BELOW: "(/.*)?"}
+_WILDCARDS = {UNKNOWN: ".*", UNKNOWN_PART: "[^/]*", ORDINAL: "[0-9]+"}
 _MOST_DOUBTS = 10  # for each name, since one missing right can raise thousands
 _MOST_WILDCARDS = 3  # each multiplies the time of a match
 
@@ -32,7 +31,6 @@ class Reference:
     store: str  # as it was written, or UNKNOWN
     name: str
     doubt: str = ""  # why some of it is not known
-    by_mirror: bool = False
 
     @cached_property
     def path(self) -> str | None:
@@ -51,8 +49,7 @@ class Reference:
         parts = re.split(f"([{''.join(_WILDCARDS)}])", name)
         if len(parts) > 2 * _MOST_WILDCARDS + 1:
             parts = [parts[0], UNKNOWN]
-        pattern = "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts)
-        return pattern if name == BELOW else f"/{pattern}"
+        return "/" + "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts)
 
     @cached_property
     def _in_its_store(self) -> re.Pattern[str]:

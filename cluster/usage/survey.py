@@ -38,9 +38,8 @@ _TITLES = {"secrets": "Secret", "configmaps": "ConfigMap"}
 class Survey:
     """Raises ClusterUnavailable if the cluster does not answer."""
 
-    def __init__(self, api: Api, *, ignore_mirrors: bool) -> None:
+    def __init__(self, api: Api) -> None:
         self._api = api
-        self._ignore_mirrors = ignore_mirrors
         self._references: list[Reference] = []
         self._denied: list[str] = []
         self._unchecked: list[str] = []
@@ -72,8 +71,7 @@ class Survey:
         if self._denied:
             kinds = ", ".join(dict.fromkeys(self._denied))
             self._unchecked.insert(0, f"Kubernetes denied listing {kinds} {_ROLE}")
-        counted = (r for r in self._references if not (r.by_mirror and self._ignore_mirrors))
-        return Usage(counted, self._unchecked)
+        return Usage(self._references, self._unchecked)
 
     def _home(self) -> str | None:
         try:

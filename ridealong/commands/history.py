@@ -29,9 +29,6 @@ NewPasswordFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Or set RIDEALONG_NEW_PASSWORD.")
 ]
 NoCluster = Annotated[bool, typer.Option("--no-cluster", help="Do not ask Kubernetes for users.")]
-IgnoreMirrors = Annotated[
-    bool, typer.Option("--ignore-mirrors", help="A mirror that copies a name is no user of it.")
-]
 
 
 def _distance(when: str | datetime | None, commit: Commit) -> dict[str, float | None]:
@@ -182,7 +179,6 @@ def destroy(
     if_unused: Annotated[
         bool, typer.Option("--if-unused", help="Refuse, with code 43, instead of warning.")
     ] = False,
-    ignore_mirrors: IgnoreMirrors = False,
     no_cluster: NoCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -195,7 +191,7 @@ def destroy(
     """
     from ridealong import cleaning
 
-    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster, ignore_mirrors, if_unused)
+    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster, if_unused)
     cleaning.destroy(settings, cluster, yes=yes, if_unused=if_unused, as_json=as_json)
 
 
@@ -203,7 +199,6 @@ def destroy(
 def names(
     settings: Settings,
     under: Annotated[str, typer.Argument(metavar="[PREFIX]", help="Such as a namespace.")] = "",
-    ignore_mirrors: IgnoreMirrors = False,
     no_cluster: NoCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -215,7 +210,7 @@ def names(
     """
     from ridealong import cleaning
 
-    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster, ignore_mirrors)
+    cluster = cleaning.ClusterChoice(kubeconfig, context, no_cluster)
     cleaning.names(settings, under.strip("/"), cluster, as_json=as_json)
 
 

@@ -50,12 +50,12 @@ def cluster(served):
     return served
 
 
-def usage_of(cluster, ignore_mirrors=False):
-    return Survey(cluster.api, ignore_mirrors=ignore_mirrors).run()
+def usage_of(cluster):
+    return Survey(cluster.api).run()
 
 
-def expect(cluster, used="", unknown="", unused="", store=STORE, **options):
-    usage, url = usage_of(cluster, **options), parse_store_url(store)
+def expect(cluster, used="", unknown="", unused="", store=STORE):
+    usage, url = usage_of(cluster), parse_store_url(store)
     lists = {"used": used, "unknown": unknown, "unused": unused}
     wanted = {name: verdict for verdict, names in lists.items() for name in names.split()}
     assert {name: usage.of(url, name, HEAD, NOW).verdict for name in wanted} == wanted
@@ -283,25 +283,18 @@ def test_a_migration_uses_the_names_of_a_workload_that_it_has_deleted(cluster):
     expect(cluster, unknown="team/claim/data")
 
 
-@pytest.mark.parametrize(("prefix", "outside"), [("", ""), ("team", "teams/a")])
-def test_the_charts_mirror_uses_both_ends_and_its_other_pods_nothing(cluster, prefix, outside):
+def test_the_charts_own_pods_use_nothing(cluster):
     mirror = {"name": "m", "namespace": "team", "secret": "ridealong", "toSecret": "to"}
-    values = {"image": "ridealong:1", "mirrors": [mirror | {"prefix": prefix}]}
+    values = {"image": "ridealong:1", "mirrors": [mirror]}
     values["csi"] = {"secret": "ridealong", "snapshotterImage": "stock"}
     command = ["helm", "template", "-n", "home", workloads.MANIFESTS / "chart", "-f", "-"]
     text = subprocess.check_output(command, input=json.dumps(values), text=True)
-    made = [each for each in yaml.safe_load_all(text.replace('"to"', "ridealong")) if each]
+    made = [each for each in yaml.safe_load_all(text) if each]
     for each in made:
         each["metadata"].setdefault("namespace", "home")
     cluster.objects += [each for each in made if each["kind"] in ("Deployment", "DaemonSet")]
 
-    usage = expect(cluster, used="team team/a/b", unused=outside)
-    assert usage.of(parse_store_url(STORE), "team/a", HEAD, NOW).users == (
-        "Deployment team/ridealong-mirror-m, which mirrors it",
-        "Deployment team/ridealong-mirror-m, which mirrors to it",
-    )
-    expect(cluster, unused="team/a", store="s3://other")
-    expect(cluster, unused="team/a", ignore_mirrors=True)
+    expect(cluster, unused="team team/a/b")
 
 
 @pytest.mark.parametrize(
