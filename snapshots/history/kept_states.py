@@ -13,10 +13,8 @@ from snapshots.errors import NoSuchSnapshot
 from snapshots.history.head import Head, VersionedHead
 from snapshots.history.remote import Remote
 from snapshots.repository import blobs
-from snapshots.repository.layout import ID, Layout, new_id
+from snapshots.repository.layout import ID, KEPT_STATES_ID, Layout, new_id
 
-# They lie as a history would, so that `destroy` and `names` of any release count them.
-FOLDER_ID = "0" * 16
 USUAL_KEEP_S = 30 * 86400
 _TIME = "%Y%m%dT%H%M%S.%fZ"
 _NAME = re.compile(rf"states/(\d{{8}}T\d{{6}}\.\d{{6}}Z)-({ID}|destroyed)-{ID}(-checked)?")
@@ -44,7 +42,7 @@ class KeptState:
 
 
 def folder(layout: Layout) -> str:
-    return layout.history(FOLDER_ID)
+    return layout.history(KEPT_STATES_ID)
 
 
 def listed(remote: Remote) -> list[KeptState]:

@@ -83,9 +83,19 @@ class Remote(Bucket):
         if seen is None and not may_be_missing and self._has_objects():
             # The head is created first, so another first start would have made it by now.
             seen = retry(self.peek_head, self.patience_s, self.clock)
+            if seen is None and self.was_mirrored_to():
+                raise HeadMissing(
+                    f"{self.url(self.layout.head)} is missing. A mirror has copied to this name: "
+                    "if its first run has not finished, let it finish or run it again. Otherwise "
+                    "put the head back, or recover the data with stock restic and use a new name."
+                )
             if seen is None:
                 raise self.head_missing()
         return seen
+
+    def was_mirrored_to(self) -> bool:
+        key = self.layout.copy_begun
+        return any(entry.key == key for entry in self.patient.list(key))
 
     def _has_objects(self) -> bool:
         return any(

@@ -25,6 +25,7 @@ from snapshots.maintenance import retention
 from snapshots.maintenance.context import MaintenanceContext
 from snapshots.maintenance.inventory import Inventory, delete_all
 from snapshots.maintenance.thinning import thin
+from snapshots.repository.layout import KEPT_STATES_ID
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ def collect(context: MaintenanceContext, lease: Lease, keep: Keep) -> Collected:
 
 def _of_kept_states(remote: Remote, inventory: Inventory) -> set[str]:
     """If this was a mirror's copy, they may be all that is left of what its source once had."""
-    records = inventory.histories.get(kept_states.FOLDER_ID, [])
+    records = inventory.histories.get(KEPT_STATES_ID, [])
     if inventory.untouched_for(kept_states.USUAL_KEEP_S, records):
         return set()
     found = {entry.key for entry in records}

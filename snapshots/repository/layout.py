@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from backends.errors import BadSettings
 
 ID = "[0-9a-f]{16}"
+# A mirror's states lie as a history would, so that any release's `destroy` and `names` count them.
+KEPT_STATES_ID = "0" * 16
 # Everything directly under a name matches this, and no part of a name may.
 _RESERVED = re.compile(rf"head\.json|(history|rescued|probe)-{ID}", re.IGNORECASE)
 _PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+=:-]{0,254}")
@@ -40,6 +42,11 @@ class Layout:
     @property
     def head(self) -> str:
         return f"{self.name}/head.json"
+
+    @property
+    def copy_begun(self) -> str:
+        """A mirror writes this before anything else."""
+        return f"{self.history(KEPT_STATES_ID)}begun"
 
     def history(self, history: str) -> str:
         return f"{self.name}/history-{history}/"

@@ -55,7 +55,7 @@ class Copy:
         self.source, self._target, self._progress = source, target, progress
         self.outcome = Outcome(source.layout.name)
         self._where = target.url(target.layout.name)
-        self._begun = f"{kept_states.folder(target.layout)}begun"
+        self._begun = target.layout.copy_begun
         self._seen: VersionedHead | None = None
         self._last: Content | None = None
         self._new: Content | None = None
@@ -65,7 +65,7 @@ class Copy:
     def open(self) -> None:
         target = self._target
         # Until its first head, a copy counts as one whose head is missing, and no pod starts empty.
-        is_begun = any(entry.key == self._begun for entry in target.patient.list(self._begun))
+        is_begun = target.was_mirrored_to()
         self._seen = target.read_head(may_be_missing=is_begun)
         self._states = kept_states.listed(target)
         with suppress(Damaged):  # a new state then follows it
@@ -76,7 +76,7 @@ class Copy:
             if not own.mirror:
                 raise NameTaken(
                     f"{self._where} has a history of its own, or a pod has started from this copy. "
-                    "Mirror to another prefix, or `ridealong destroy` it there."
+                    "It may hold the newest data, so mirror to another prefix."
                 )
             self.outcome.commit, self.outcome.mirrored_at = own.commit, own.mirror.at
             if heads.asked(own) - own.mirror.asked:

@@ -8,6 +8,7 @@ from snapshots.history import kept_states
 from snapshots.history.kept_states import KeptState
 from snapshots.history.remote import Remote
 from snapshots.maintenance.inventory import Inventory, delete_all
+from snapshots.repository.layout import KEPT_STATES_ID
 
 _SLACK = 1 / 30  # a sweep reads every state, so it waits until it is worth it
 
@@ -43,7 +44,7 @@ def sweep(copy: Remote, states: Sequence[KeptState], old: Sequence[KeptState]) -
     # Unless the newest state was checked, an earlier key file may be the only one that opens it.
     roots = {key.removesuffix("config") for key in kept if key.endswith("/config")}
     key_files = () if states[-1].is_checked else tuple(f"{root}keys/" for root in roots)
-    inventory.histories.pop(kept_states.FOLDER_ID, None)
+    inventory.histories.pop(KEPT_STATES_ID, None)
     began = states[states.index(old[-1]) + 1].stored  # what is newer may be a running mirror's
     garbage = [
         entry

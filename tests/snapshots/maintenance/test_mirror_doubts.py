@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cluster.claims.ledger import Ledger, VolumeEntry
 from ridealong.logs import progress_lines
 from ridealong.mirror_endpoints import Report
-from snapshots.errors import Damaged, WrongPassword
+from snapshots.errors import Damaged, HeadMissing, WrongPassword
 from snapshots.history import kept_states
 from snapshots.history.head_edits import edit_head
 from snapshots.load.commits import SavedCommits
@@ -223,3 +223,17 @@ def test_a_name_that_fails_keeps_its_age(world):
     world.owner(world.copy)
     report.add(world.mirror())
     assert (results(report.names), report.names[0].mirrored_at) == (["failed"], then)
+
+
+def test_a_copy_whose_first_run_was_killed_says_to_mirror_again(world):
+    world.save(world.owner(), "text")
+
+    def kill(_, key):
+        if key == world.copy.layout.head and keys_in(world.copy, "/restic/"):
+            raise Killed
+
+    with pytest.raises(Killed):
+        world.mirror(target=dataclasses.replace(world.copy, store=Watched(world.copy.store, kill)))
+    with pytest.raises(HeadMissing, match="let it finish or run it again"):
+        world.copy.read_head()
+    assert results(world.mirror()) == ["updated"]
