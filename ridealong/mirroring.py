@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from backends.clock import Clock
@@ -58,17 +58,54 @@ def prepared(
     if under is not None and settings.is_flag("name"):
         raise BadSettings("Give a prefix or --name, not both.")
     only_it = under is None and bool(settings.given("name"))
-    keep_s, password = values.duration(keep_for, 1), settings.password_if_any()
-    source, target = (
-        replace(settings.other_remote("any", store, b"unused", credentials), password=password)
-        for store, credentials in (
-            (None, None),
-            (to_store, target_credentials(settings, to_secret_dir)),
-        )
-    )
+    keep_s, password = _keep_s(keep_for), settings.password_if_any()
+    if not to_store.strip():
+        raise BadSettings("--to-store is empty. Give it the store of the copy.")
+    source = replace(settings.other_remote("any", None, b"unused"), password=password)
+    credentials = target_credentials(settings, to_secret_dir)
+    prefix = _TO if credentials and not to_secret_dir else ""
+    with _about_the_copy(prefix):
+        target = settings.other_remote("any", to_store, b"unused", credentials)
+    target = replace(target, password=password)
     mirror = Mirror(source, target, keep_s, logs.progress, settings.moment(as_of), mirror_entries)
     chosen = settings.name() if only_it else (under or "").strip().strip("/")
-    return partial(mirror.run, chosen, only_it=only_it)
+    if only_it and not settings.is_flag("name"):  # it may be left over from another command
+        log.warning("Only %s is mirrored, since RIDEALONG_NAME is set. Unset it for all.", chosen)
+
+    def work() -> list[Outcome]:
+        with _about_the_copy(prefix):  # later on, a failure could be either store's
+            next(iter(target.patient.list(target.layout.head)), None)
+        return mirror.run(chosen, only_it=only_it)
+
+    return work
+
+
+def _keep_s(text: str) -> float:
+    """Whoever means 30 days or 3 months by 30 or 3m would lose the copy's past at once."""
+    text = text.strip()
+    if re.fullmatch(r"[\d.]+\s*m?", text):
+        raise BadSettings(
+            f"--keep-for: {text!r} could be taken for days or months. Write it in days, hours "
+            "or seconds, such as 30d, 12h or 90s."
+        )
+    try:
+        return values.duration(text, 1)
+    except BadSettings:
+        raise BadSettings(
+            f"--keep-for: {text!r} is not a duration from 1s to 365d. Write it as 30d, 4w or 12h."
+        ) from None
+
+
+@contextmanager
+def _about_the_copy(variable_prefix: str) -> Iterator[None]:
+    """A store's errors name the usual settings, which here are the source's."""
+    try:
+        yield
+    except RidealongError as error:
+        text = str(error).replace("RIDEALONG_STORE", "--to-store")
+        text = re.sub(rf"\b(?={'|'.join(OF_THE_STORE)})", variable_prefix, text)
+        error.args = (f"For the copy: {text}",)
+        raise
 
 
 def once(work: Work, *, as_json: bool) -> None:

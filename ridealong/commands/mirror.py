@@ -11,9 +11,15 @@ from ridealong.settings import Settings
 AsOf = Annotated[
     str | None, typer.Option(metavar="TIME", help="Read a mirror's copy as it was by then.")
 ]
+_ONE_NAME = options.Option("name", "NAME", "Copy only this name.")
 
 
-@command(*options.STORE, options.ALL["listen"], options.ALL["upload_limit"], container_main=True)
+@command(
+    *(_ONE_NAME if option.name == "name" else option for option in options.STORE),
+    options.ALL["listen"],
+    options.ALL["upload_limit"],
+    container_main=True,
+)
 def mirror(
     settings: Settings,
     to_store: Annotated[str, typer.Option(metavar="URL", help="The store of the copy.")],

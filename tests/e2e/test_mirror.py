@@ -12,7 +12,8 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from snapshots.errors import Damaged, NameTaken
+from backends.errors import AccessDenied, BadSettings, MissingBucket
+from snapshots.errors import Damaged, NameTaken, NoHistory
 from tests.e2e.conftest import on
 from tests.e2e.test_health import MONITORING, ROOT, metrics, promtool
 from tests.e2e.test_pod_needs import DOCS
@@ -252,3 +253,27 @@ def test_the_charts_command_runs_on_its_schedule_and_the_alerts_read_its_metrics
         json.dumps({"rule_files": ["mirror-alerts.yaml"], "tests": tests})
     )
     promtool("test", "rules", tmp_path / "tests")
+
+
+@on("file")
+def test_a_keep_for_that_may_mean_days_or_months_deletes_no_state(site):
+    pod = site.seed({"file": "x"})
+    (folder := site.folder / "copy").mkdir()
+    command = ("mirror", "--to-store", f"file://{folder}", "--keep-for")
+    for typed in ("30", "3m", "30 days"):
+        pod.start(*command, typed).fails(BadSettings, "--keep-for", "30d")
+    assert not list(folder.iterdir())
+    assert pod.run(*command, " 30d\r\n").said("since RIDEALONG_NAME is set")
+    as_of = pod.start(*command, "30d", "--as-of", "1h ago")
+    as_of.fails(NoHistory, "--as-of reads a mirror's copy")
+
+
+@on("minio")
+def test_an_error_of_the_copys_store_names_the_copys_settings(site):
+    mirror, (*command, store) = mirrorer(site, site)
+    mirror.start(*command, "").fails(BadSettings, "--to-store is empty")
+    mirror.start(*command, "copy/prod").fails(BadSettings, "--to-store 'copy/prod' has no scheme")
+    mirror.start(*command, "s3://no-such-bucket").fails(MissingBucket, "correct --to-store")
+    mirror.env["TO_AWS_SECRET_ACCESS_KEY"] = "wrong"
+    denied = mirror.start(*command, f"{store}-copy")
+    denied.fails(AccessDenied, "For the copy", "correct TO_AWS_SECRET_ACCESS_KEY")

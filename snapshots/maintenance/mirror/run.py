@@ -38,6 +38,11 @@ class Mirror:
             groups.setdefault(head.round.group if head and head.round else name, []).append(name)
         outcomes = [each for names in groups.values() for each in self._update(names)]
         if all(each.result == "skipped" for each in outcomes):
+            if outcomes and self.as_of:
+                raise NoHistory(
+                    f"No name under {self.source.url(under)} has a state from that time. --as-of "
+                    "reads a mirror's copy, so that must be the source."
+                )
             raise NoHistory(
                 f"Nothing is saved under {self.source.url(under)}. `ridealong names` lists what is."
             )
