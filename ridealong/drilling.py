@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ def command_of(settings: Settings, script: str | None, timeout: str | None) -> D
         timeout_s = values.duration(_USUAL_TIMEOUT if timeout is None else timeout.strip(), 0.001)
     except BadSettings as error:
         raise BadSettings(f"--run-timeout: {error}.") from None
+    script = re.sub(r"\r$", "", script, flags=re.MULTILINE)  # sh would take it for part of a word
     return DrillCommand(script, timeout_s, settings.name(), settings.environ)
 
 
@@ -54,6 +56,14 @@ def metrics_file_of(text: str | None) -> Path | None:
     return file
 
 
+def _trial_parent(settings: Settings) -> Path:
+    """Python passes over a TMPDIR that it cannot use, and the data would land on another disk."""
+    parent, asked = Path(tempfile.gettempdir()), settings.environ.get("TMPDIR")
+    if asked and Path(asked).resolve() != parent.resolve():
+        raise BadSettings(f"TMPDIR ({shown(Path(asked))}) is not a folder that can be written.")
+    return parent
+
+
 def drill(
     settings: Settings,
     at: str | None,
@@ -66,7 +76,7 @@ def drill(
     as_json: bool,
 ) -> None:
     settings.when(at)  # a bad setting is no failed drill
-    remote = settings.remote()
+    parent, remote = _trial_parent(settings), settings.remote()
     clock, began = remote.clock, remote.clock.monotonic()
     report = DrillReport(name=remote.layout.name, store=remote.store.url, started=clock.now())
     signals.also_on_hangup()  # or a closed terminal would leave the restored data behind
@@ -74,7 +84,7 @@ def drill(
     failure: RidealongError | Interrupted | None = None
     try:
         work.remote, when = settings.with_remote(remote).remote_at(at)
-        work.run(when, Path(tempfile.gettempdir()), command, parts, consistent=consistent)
+        work.run(when, parent, command, parts, consistent=consistent)
     except (Exception, Interrupted) as error:
         failure = as_failure(error)
     report.duration_s = round(clock.monotonic() - began, 3)

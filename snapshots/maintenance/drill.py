@@ -128,9 +128,14 @@ class Drill:
                 f"{result.duration_s:.0f} s. See its output, or raise --run-timeout."
             )
         if result.exit_code:
+            remedy = (
+                "check that its programs are installed here and can be run"
+                if result.exit_code in (126, 127)  # the shell's own codes
+                else "try an earlier commit with --at"
+            )
             raise CheckFailed(
                 f"Commit {commit.id} was restored, but the command exited with "
-                f"{result.exit_code}. See its output, and try an earlier commit with --at."
+                f"{result.exit_code}. See its output, and {remedy}."
             )
 
     def record(self) -> str | None:

@@ -252,3 +252,13 @@ def test_a_drill_only_reads_a_mirrors_copy_and_keeps_its_metrics_in_a_file(site)
     assert kept in file.read_text()
     promtool("check", "metrics", input=file.read_text())
     firing(site.folder, [(healthy,), (file.read_text(), "Failed")], "1h")
+
+
+@on("file")
+def test_a_drill_that_is_set_up_wrongly_does_not_blame_the_commit(site):
+    site.seed({"file": "x"})
+    drills = driller(site)
+    drills.run(*DRILL, "--run", "test -s file &&\r\ntest -s file\r")
+    drills.start(*DRILL, "--run", "no-such-program").fails(CheckFailed, "programs are installed")
+    drills.env["TMPDIR"] = str(site.folder / "not-mounted")
+    drills.start(*DRILL).fails(BadSettings, "TMPDIR", "not-mounted")
