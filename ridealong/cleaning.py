@@ -124,10 +124,12 @@ def names(settings: Settings, under: str, choice: ClusterChoice, *, as_json: boo
         cluster = {"server": answer.server, "unchecked": unchecked}
         print(render.as_json({"names": rows, "totals": _totals(rows), "cluster": cluster}))
         return
+    if not rows:
+        print(terminal.printable(f"There are no names under {remote.url(under)}."))
+        return
     own = [replace(row, doubts=tuple(d for d in row.doubts if d not in unchecked)) for row in rows]
     print(render.names_text(own))
-    if rows:
-        print(f"\n{terminal.printable(_footer(rows, answer))}")
+    print(f"\n{terminal.printable(_footer(rows, answer))}")
 
 
 def _totals(rows: Sequence[NameStatus]) -> dict[str, object]:

@@ -136,7 +136,7 @@ def names_text(names: Sequence[NameStatus]) -> str:
         for n in names
     ]
     heading = ("NAME", "STATE", "NEWEST", "SIZE", "OWNER", "COMMIT", "USE")
-    return table([heading, *rows]) if rows else "There are no names."
+    return table([heading, *rows])
 
 
 def _use_text(name: NameStatus) -> str:

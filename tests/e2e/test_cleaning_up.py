@@ -130,6 +130,9 @@ def test_with_no_cluster_nothing_is_unused_and_destroy_is_as_quiet_as_ever(site)
     assert "None counts as unused, since no cluster is configured" in pod.run("names").stdout
     pod.start("destroy", "--yes", "--if-unused").fails(MayBeInUse, "no cluster is configured")
     pod.start("names", "--context", "typo").fails(BadSettings, "--context")
+    assert re.fullmatch(
+        r"There are no names under file://.*/tema\.\n", pod.run("names", "tema").stdout
+    )
     assert pod.run("destroy", "--yes").log == []
 
 
