@@ -11,6 +11,7 @@ from requests.utils import get_environ_proxies, select_proxy
 
 from cluster.credentials import KubeCredential, KubeCredentials
 from cluster.kubeconfig import Cluster, User
+from cluster.upgraded import UpgradedStream
 
 
 class Transport(httpx2.BaseTransport):
@@ -43,7 +44,11 @@ class Transport(httpx2.BaseTransport):
             stream=request.stream,
             extensions=extensions,
         )
-        return self._pool_for(credential.certificate).handle_request(signed)
+        response = self._pool_for(credential.certificate).handle_request(signed)
+        if response.status_code == httpx2.codes.SWITCHING_PROTOCOLS:
+            stream = UpgradedStream(response.extensions["network_stream"])
+            response.extensions["network_stream"] = stream
+        return response
 
     def _new_pool(self, certificate: bytes) -> httpx2.HTTPTransport:
         if self._authorities:

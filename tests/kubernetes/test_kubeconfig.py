@@ -10,8 +10,9 @@ import pty
 import ssl
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -303,6 +304,29 @@ def test_a_plugin_runs_once_for_all_threads_and_for_exec(home):
         assert list(pool.map(cluster.get, ["/me"] * 4)) == [seen] * 4
     assert json.loads(cluster.execute("team", "pod", "app", ["true"], 10).stdout) == seen
     assert len(home.calls()) == 1
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_closed_exec_leaves_no_thread_reading_its_descriptor(home, streams):
+    """It would read from the next connection. The kernel keeps a socket open while one reads."""
+    hung_up = threading.Event()
+
+    class Lingering(WhoAmI):
+        def await_end(self):
+            with suppress(OSError):
+                while self.connection.recv(100):
+                    pass
+            hung_up.set()
+
+    home.server = home.serve(Lingering, LOOPBACK)
+    home.configure()
+    if streams:
+        with api().stream("team", "pod", "app", ["true"]) as running:
+            while running.receive(10):
+                pass
+    else:
+        api().execute("team", "pod", "app", ["true"], 10)
+    assert hung_up.wait(20)
 
 
 def test_a_plugin_runs_again_when_its_credential_expires(home, monkeypatch):

@@ -96,8 +96,11 @@ class WhoAmI(_Handler):
         self.end_headers()
         for message in (b"\1" + stdout, b'\3{"status": "Success"}'):
             self.wfile.write(bytes([0x82, len(message)]) + message)
-        self.connection.recv(100)  # the client's closing frame
+        self.await_end()
         self.close_connection = True
+
+    def await_end(self):
+        self.connection.recv(100)  # the client's closing frame
 
 
 class Tunnel(_Handler):
