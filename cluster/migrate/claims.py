@@ -116,12 +116,13 @@ class ClaimsMigration:
     def _copying(self, replica: Replica, copier: Pod, flags: list[str]) -> Iterator[None]:
         """Copy and flush after the block. The relays start before it, so the app need not wait."""
         api, requests = self.space.api, [(copier, Request(["migrate-copy", *flags]))]
+        flush = ["flush", "--force", *["--unlimited"] * ("--last" in flags)]
         for move in replica.claims:
             claim = api.get(self.space.path(CLAIMS, move.staging))
             target = ClaimTarget(api, self.space.name, claim, None)
             if not target.owner:
                 raise NoSidecar(f"No plugin is saving {move.staging}. See `ridealong status -A`.")
-            requests.append((target.owner, Request(["flush", "--force"], target.claim)))
+            requests.append((target.owner, Request(flush, target.claim)))
         with ExitStack() as stack:
             sessions = [stack.enter_context(in_owner(api, pod)) for pod, _ in requests]
             stack.enter_context(in_owner(api, copier))  # it would end during a long flush

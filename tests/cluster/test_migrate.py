@@ -229,7 +229,9 @@ def test_with_the_documented_rights_root_copies_an_exclusive_claim_and_a_native_
         if space.name in name:
             kubectl("patch", name, "-p", '{"spec": {"accessModes": ["ReadWriteOncePod"]}}')
     logs = [{"name": "logs", "mountPath": "/logs"}]
-    farewell = "trap 'echo bye >> /logs/last; exit' TERM; sleep 10000 & wait"
+    bulk = "head -c 12M /dev/urandom > bulk"  # which takes 20 minutes, unless the limit is lifted
+    limit = "--upload-limit", "10kB"
+    farewell = f"trap 'cd /logs; {bulk}; echo bye >> last; exit' TERM; sleep 10000 & wait"
     beside = container(farewell, "beside", volumeMounts=logs, restartPolicy="Always")
     app["spec"]["template"]["spec"] = {
         "initContainers": [beside],
@@ -237,7 +239,9 @@ def test_with_the_documented_rights_root_copies_an_exclusive_claim_and_a_native_
         "volumes": [{"name": "logs", "emptyDir": {}}],
     }
     space.apply(app)
-    space.ready("app-0").run(f"{FILL}; chown -hR 1234:4321 .; chmod 0 file; chmod 2700 .")
+    space.ready("app-0").run(
+        f"{FILL}; (cd ..; {bulk}); chown -hR 1234:4321 .; chmod 0 file; chmod 2700 ."
+    )
     described = space.ready("app-0").run(DESCRIBE)
 
     def grant(where, name, verbs, resources):
@@ -259,10 +263,10 @@ def test_with_the_documented_rights_root_copies_an_exclusive_claim_and_a_native_
     grant(chart.HOME, "exec", "--verb=get,create", "pods/exec")
     grant(space.name, "inside", "--verb=patch", "pods/ephemeralcontainers")
 
-    assert "once its pod has stopped" in migrate(space, "app", *as_user).stdout
+    assert "once its pod has stopped" in migrate(space, "app", *as_user, *limit).stdout
     assert space.ready("app-0").run(DESCRIBE) == described
 
-    migrate(space, "app", *as_user, "--volumes", "logs", "--secret", "ridealong")
+    migrate(space, "app", *as_user, *limit, "--volumes", "logs", "--secret", "ridealong")
     assert space.ready("app-0").run("cat /logs/last", "beside") == "bye\n"
     assert space.ready("app-0").run(DESCRIBE) == described
 

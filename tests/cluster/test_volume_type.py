@@ -298,7 +298,8 @@ def test_an_app_runs_on_while_its_plugin_is_killed_or_upgraded(space):
 def test_a_cordon_flushes_and_evacuate_moves(space, store, tmp_path):
     app = on_a_claim("app")
     app["spec"]["volumeClaimTemplates"][0]["metadata"]["annotations"] = {
-        "ridealong.dev/window": "1h"
+        "ridealong.dev/window": "1h",
+        "ridealong.dev/upload-limit": "10kB",
     }
     space.apply(app)
     old = space.ready("app-0")
@@ -315,7 +316,8 @@ def test_a_cordon_flushes_and_evacuate_moves(space, store, tmp_path):
 
     until(lambda: newest()["kind"] == "checkpoint", "a checkpoint", 60)
 
-    old.run("echo two >> /data/note")
+    # At the limit, this would take 20 minutes.
+    old.run("echo two >> /data/note; head -c 12M /dev/urandom > /data/bulk")
     kubectl("apply", "-f", workloads.MANIFESTS / "rbac.yaml")
     config = kube.kubeconfig_for("kube-system", "ridealong-evacuate", tmp_path)
     done = ridealong("evacuate", old.node, "--drain", "--json", "--kubeconfig", config)
