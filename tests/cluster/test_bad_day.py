@@ -166,6 +166,11 @@ def test_every_command_works_and_gets_a_pod_past_a_damaged_commit(space, tmp_pat
     assert (status["state"], status["source"]) == ("saved", "sidecar")
     assert laptop.shell(f"kubectl ridealong cat a/bulk {' '.join(it)} | sha256sum").stdout == digest
     assert "commits checked" in laptop.run("verify", *it).stdout
+    drill = laptop.json("verify", "--trial-restore", "--at", good, "--run", "cat note", *it)[
+        "drill"
+    ]
+    assert (drill["commit"]["id"], drill["command"]["output"]) == (good, "good\n")
+    assert (drill["outcome"], drill["recorded"]) == ("passed", True)
     laptop.run("gc", *it)
     laptop.run("clone", f"{space.name}/copy", *it)
     assert f"{space.name}/copy" in laptop.run("names", *it).stdout
