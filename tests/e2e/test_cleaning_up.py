@@ -64,14 +64,15 @@ def test_the_docs_script_destroys_only_what_is_unused_and_idle(site, cluster):
     assert re.search(rf"{NAME} .* {rows[NAME]['commit']['id']} +used: StatefulSet team/app\n", text)
     assert re.search(rf"4 names .* 1 used .* 2 unused .* 1 unknown .*{cluster.address}", text)
 
-    def clean_up(between="", **variables):
+    def clean_up(between="", fails=False, **variables):
         program = shlex.join(site.program)
         script = f'ridealong() {{ {program} "$@" || return; {between or ":"}; }}\n{SCRIPT}'
         env = pod.environment(name=None, password=None) | variables
         done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        assert bool(done.returncode) == fails, done.stderr
+        return done.stderr if fails else done.stdout
 
+    assert "since no cluster is configured" in clean_up(fails=True, KUBECONFIG="/none")
     assert clean_up() == ""
     # After the listing, the commands meet a cluster in which one workload has come back.
     (site.folder / "later").mkdir()
