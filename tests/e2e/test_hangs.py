@@ -43,7 +43,7 @@ from sidecar.protector import Protector
 def run(self, run=Protector.run):
     run(self)
     asked = []
-    self.flush = lambda *a, flush=self.flush: asked.append(1) or flush(*a)
+    self.flush = lambda *a, flush=self.flush, **k: asked.append(1) or flush(*a, **k)
     print(flush=True)
     while not asked:
         time.sleep(0.01)

@@ -103,7 +103,7 @@ def test_only_this_names_own_objects_make_a_missing_head_damage(remote):
 def test_a_head_that_lacks_any_field_is_damaged_not_empty(lease):
     fields = json.loads(head_format.encode(lease.head))
     optional = {"rollback", "totals", "upkeep", "alive_at", "revert", "gc_cycle", "user"}
-    optional |= {"owner_reads", "pins", "deleted", "round"}
+    optional |= {"owner_reads", "pins", "deleted", "round", "mirror"}
     required = fields.keys() - optional
     spoiled = [{k: v for k, v in fields.items() if k != missing} for missing in required]
     spoiled += [fields | {"history": "../other"}, fields | {"catalog": ["0" * 64]}, [], None]

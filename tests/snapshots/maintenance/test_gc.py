@@ -208,7 +208,7 @@ def test_a_reader_is_not_misled_by_a_prune(worn):
 
 def test_leftovers_go_when_they_are_old_enough(owner):
     owner.commit(1)
-    store, name, other = owner.remote.store, owner.remote.layout.name, "0" * 16
+    store, name, other = owner.remote.store, owner.remote.layout.name, "1" * 16
     left = {kind: f"{name}/{kind}-{other}{rest}" for kind, rest in LEFTOVERS.items()}
     for key in left.values():
         owner.remote.put(key, b"x")
