@@ -84,7 +84,7 @@ def test_it_fails_if_the_listing_comes_after_the_swap(simulate, monkeypatch):
 def test_it_fails_if_gc_starts_no_new_cycle(simulate, monkeypatch):
     monkeypatch.setattr(collect, "in_new_gc_cycle", lambda head: head)
     with pytest.raises(AssertionError, match=r"not restorable|found damage"):
-        for seed in range(5000):
+        for seed in range(962, 5000):  # few show it, so begin with one that has
             simulate(seed)
 
 
@@ -136,15 +136,15 @@ def test_a_pods_volumes_come_back_from_one_instant_with_every_flush(simulate):
 
 
 @pytest.mark.parametrize(
-    ("part", "stand_in"),
+    ("part", "stand_in", "likely"),
     [
-        ("last_complete", lambda own, heads: own.number),
-        ("_fenced", lambda remote, own: remote.read_head().head),
-        ("_record_completion", lambda lease: None),
+        ("last_complete", lambda own, heads: own.number, 81),
+        ("_fenced", lambda remote, own: remote.read_head().head, 192),
+        ("_record_completion", lambda lease: None, 439),
     ],
 )
-def test_rounds_fail_without_each_of_their_rules(simulate, monkeypatch, part, stand_in):
+def test_rounds_fail_without_each_of_their_rules(simulate, monkeypatch, part, stand_in, likely):
     monkeypatch.setattr(rounds, part, stand_in)
     with pytest.raises(AssertionError, match=r"one instant|was undone"):
-        for seed in range(5000):
+        for seed in range(likely, 5000):
             simulate(seed, kind=GroupSimulation)
