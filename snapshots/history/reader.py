@@ -17,13 +17,11 @@ from snapshots.history.records import CHUNK
 from snapshots.history.transaction import Transaction
 from snapshots.history.trees import SnapshotTrees as SnapshotTrees
 from snapshots.history.trees import TreeReader
-from volumes.host import linux
-from volumes.host.helper_pool import HelperPool
+from volumes.host.helper_pool import HelperPool, is_memory_tight
 from volumes.volume import PathKey
 
 MALFORMED = (ValueError, OverflowError, RecursionError, struct.error)
 _HELP_FROM, _NODE_BYTES = 6 << 20, 300  # of trees
-_ROOMY = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def _read_snapshot(
 ) -> tuple[FileList, SnapshotTrees]:
     snapshot = commit.restic_id or ""
     # Under a tight limit, a helper's memory is better spent on the file list.
-    most = int((linux.memory_limit() or _ROOMY) >= _ROOMY)
+    most = int(not is_memory_tight())
     helpers = HelperPool(_HELP_FROM, transaction.remote.budget.helpers, most, works_too=True)
     trees = TreeReader(locator, earlier.file_list, earlier.snapshot_trees.folders, helpers)
     try:

@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from backends.errors import RidealongError
+from volumes.host import linux
 from volumes.host.budget import Allowance
 
 T = TypeVar("T")
 
 _MOST = 4
+_ROOMY = 256 << 20
 _PIPE_BYTES = 1 << 20
 _SHARED_BYTES = 2 << 20
 _QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
@@ -36,16 +38,26 @@ def cores() -> int:
     return count
 
 
+def is_memory_tight() -> bool:
+    """Whether the container's limit is too low to spend any of it on helpers."""
+    return (linux.memory_limit() or _ROOMY) < _ROOMY
+
+
 class HelperPool:
     """Runs jobs here until `inline_bytes` have passed, and in helpers from then on.
 
     Results are handed over in order, on the caller's thread, and only a few are ever outstanding.
     With `works_too`, this process takes one helper's place whenever the others are busy, which
-    saves that helper's memory and the copying to it.
+    saves that helper's memory and the copying to it. Without `most`, the memory limit decides.
     """
 
     def __init__(
-        self, inline_bytes: int, helpers: Allowance, most: int = _MOST, *, works_too: bool = False
+        self,
+        inline_bytes: int,
+        helpers: Allowance,
+        most: int | None = None,
+        *,
+        works_too: bool = False,
     ) -> None:
         self._works_too = works_too
         self._helpers = helpers
@@ -68,8 +80,9 @@ class HelperPool:
 
     def _hire(self) -> None:
         if self._count is None:
+            most = _MOST * (not is_memory_tight()) if self._most is None else self._most
             # Unless we work too, a single helper would only take our own place.
-            least, wanted = 2 - self._works_too, min(self._most, cores() - self._works_too)
+            least, wanted = 2 - self._works_too, min(most, cores() - self._works_too)
             self._count = self._helpers.take(wanted, least) if wanted >= least else 0
             self._threads = ThreadPoolExecutor(self._count) if self._count else None
 
