@@ -1,5 +1,6 @@
 """A pool on a small disk of its own."""
 
+import errno
 import os
 import random
 from contextlib import suppress
@@ -17,10 +18,19 @@ def noise(megabytes, seed=0):
 
 
 def take_all_but(node, megabytes):
-    with (node.pool / "filler").open("ab") as file:
-        disk = os.statvfs(node.pool)
-        more = disk.f_bavail * disk.f_frsize - megabytes * MIB
-        os.posix_fallocate(file.fileno(), file.tell(), more)
+    def has_taken():
+        with (node.pool / "filler").open("ab") as file:
+            disk = os.statvfs(node.pool)
+            try:
+                if (more := disk.f_bavail * disk.f_frsize - megabytes * MIB) > 0:
+                    os.posix_fallocate(file.fileno(), file.tell(), more)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                return False  # the plugin has used some of it meanwhile
+        return True
+
+    until(has_taken, "the pool to fill")
 
 
 def test_caches_go_first_and_unsaved_work_never(nodes):
