@@ -1,6 +1,8 @@
 """An environment that cannot reach a real account, and servers that start when first needed."""
 
 import os
+import random
+import secrets
 import signal
 from pathlib import Path
 
@@ -107,3 +109,9 @@ def cheap_password_hash():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("snapshots.repository.keys._SCRYPT", (1024, 8, 1))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_chunks_in_every_run(request, monkeypatch):
+    """A history draws its chunker's seed by chance, which decides how many bytes an edit costs."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(request.node.nodeid).getrandbits)
