@@ -36,7 +36,7 @@ image:
 test:
 	@$(PYTHON) scripts/environment.py run test
 	@.venv/bin/python scripts/tools.py restic minio azurite-blob git promtool helm rsync rclone jq sqlite3
-	$(RUN) pytest -n 3 $(ARGS)
+	$(RUN) pytest -n 3 --dist worksteal $(ARGS)
 
 root-test:
 	@$(PYTHON) scripts/environment.py run test

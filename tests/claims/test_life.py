@@ -18,6 +18,7 @@ from cluster.claims.secrets import Secrets
 from cluster.claims.stores import Stores
 from ridealong.volume_type import PARSERS
 from snapshots.errors import NameTaken
+from tests.support import quick
 from tests.support.pods import PASSWORD, Site
 from tests.support.waiting import until
 
@@ -60,6 +61,7 @@ class Driver:
 @pytest.fixture
 def driver(tmp_path, minio):
     with closing(Site(tmp_path, minio, "s3")) as site:
+        site.program = quick.PROGRAM
         yield Driver(site)
 
 

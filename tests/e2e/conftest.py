@@ -1,9 +1,8 @@
-import sys
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
+from tests.support import quick
 from tests.support.pods import Site
 from tests.support.proxy import FaultProxy
 
@@ -37,7 +36,7 @@ def pytest_generate_tests(metafunc):
 def site(request, tmp_path):
     server = None if request.param == "file" else request.getfixturevalue(request.param)
     with closing(Site(tmp_path, server, _SCHEMES[request.param])) as site:
-        site.program = [sys.executable, "-P", str(Path(__file__).parents[1] / "support/quick.py")]
+        site.program = quick.PROGRAM
         usual = "restic" if request.param == "moto" else "native"
         site.settings["engine"] = request.config.getoption("engine") or usual
         yield site

@@ -20,13 +20,14 @@ def ridealong(*arguments):
     return subprocess.run([*RIDEALONG, *arguments], capture_output=True, text=True, timeout=170)
 
 
-def test_every_command_has_help():
-    overview = ridealong("--help").stdout
+@on("file")
+def test_every_command_has_help(site):
+    overview, pod = ridealong("--help").stdout, site.pod("pod")
     for command in COMMANDS:
         assert command in overview
-        done = ridealong(command, "--help")
-        assert (done.returncode, "Usage:" in done.stdout) == (0, True)
-        assert "--password " not in done.stdout
+        shown = pod.run(command, "--help", **dict.fromkeys(pod.settings)).stdout
+        assert "Usage:" in shown
+        assert "--password " not in shown
 
 
 def test_a_mistyped_command_line_gets_one_line():

@@ -9,7 +9,7 @@ from tests.e2e.conftest import on
 LISTING_MODULES = """
 import atexit, runpy, sys
 atexit.register(lambda: print("\\nmodules:", *sys.modules))
-runpy.run_path(sys.argv.pop(1))
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 

@@ -3,14 +3,13 @@
 import os
 import stat
 import subprocess
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support import odd_volumes
+from tests.support import odd_volumes, quick
 from tests.support.forged import Entry, file, folder, forge, remote_of
 from tests.support.observer import observe
 from tests.support.odd_volumes import (
@@ -41,7 +40,7 @@ def site():
     assert os.geteuid() == 0, "these tests need root"
     with tempfile.TemporaryDirectory() as home, closing(Site(Path(home), None, "file")) as site:
         os.chmod(home, 0o755)  # pytest's own folders are closed to other users
-        site.program = [sys.executable, "-P", str(Path(__file__).parents[1] / "support/quick.py")]
+        site.program = quick.PROGRAM
         yield site
 
 

@@ -23,6 +23,7 @@ def test_memory_is_level(site):
     """One in 20 rewrites 5 MiB, and one in 500 is too large for the journal."""
     pod, chance, samples = site.pod("pod"), random.Random(0), []
     pod.write({"rest": bytes(64 << 20)})
+    pod.wrapper = ["env"]  # a fresh interpreter: a fork has all of our modules in its memory
     sidecar = pod.up()
     for number in range(COMMITS):
         size = 20 << 20 if number % 500 == 499 else 5 << 20 if number % 20 == 0 else 2000

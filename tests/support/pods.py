@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
-from tests.support import trees
+from tests.support import trees, warm
 from tests.support.waiting import PATIENCE_S, until
 
 RIDEALONG = [sys.executable, "-m", "ridealong"]
@@ -34,9 +34,7 @@ class Process:
     def __init__(self, command, env, stem):
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
         with self._out.open("wb") as out, self._err.open("wb") as err:
-            self.popen = subprocess.Popen(
-                command, env=env, cwd=stem.parent, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-            )
+            self.popen = warm.popen(command, env, stem.parent, out, err)
 
     @property
     def stdout(self):
@@ -199,7 +197,8 @@ class Site:
     def patch(self, code):
         """Have each process from now on run this first, to stage what cannot be had otherwise."""
         program = self.folder / "patched.py"
-        program.write_text(f"{code}\nimport runpy; runpy.run_path({self.program[-1]!r})")
+        run = f"runpy.run_path({self.program[-1]!r}, run_name='__main__')"
+        program.write_text(f"{code}\nimport runpy; {run}")
         self.program = [*self.program[:-1], str(program)]
 
     def seed(self, files, **settings):

@@ -1,11 +1,24 @@
 """ridealong with a cheap password hash, which is otherwise a third of each test process's time."""
 
 import signal
+import sys
 
-signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))  # as its own start does
+PROGRAM = [sys.executable, "-P", __file__]
 
-from ridealong.__main__ import main  # noqa: E402
-from snapshots.repository import keys  # noqa: E402
 
-keys._SCRYPT = (1024, 8, 1)
-main()
+def hold_signals():
+    """As ridealong's own start does."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+
+
+def main():
+    hold_signals()
+    from ridealong import __main__
+    from snapshots.repository import keys
+
+    keys._SCRYPT = (1024, 8, 1)
+    __main__.main()
+
+
+if __name__ == "__main__":
+    main()
