@@ -124,7 +124,7 @@ def test_refused_credentials_lose_no_progress(node):
 def test_a_file_that_changed_meanwhile_is_saved_as_it_is_now(node):
     interrupt(node)
     trees.write(node.folder, {"big": b"new" + BIG[PACK:]})
-    assert finish(node) < 1.2  # cuts may take a few chunks to realign; with no reuse it is 1.6
+    assert finish(node) < 1.05
 
 
 @pytest.mark.parametrize("engine", ["native", "restic"])
