@@ -57,9 +57,6 @@ class _Fork:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
     def kill(self):
         self.send_signal(signal.SIGKILL)
 

@@ -1,10 +1,9 @@
 import sys
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
-from tests.support import plugins
+from tests.support import plugins, quick
 from tests.support.pods import Site
 from tests.support.proxy import FaultProxy
 
@@ -12,7 +11,7 @@ from tests.support.proxy import FaultProxy
 @pytest.fixture
 def site(tmp_path, minio):
     with closing(Site(tmp_path, minio, "s3")) as site:
-        site.program = [sys.executable, str(Path(plugins.__file__).with_name("quick.py"))]
+        site.program = [sys.executable, quick.__file__]
         yield site
 
 
